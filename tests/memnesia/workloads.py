@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -16,7 +17,10 @@ def fill(mib):
 
 def spike(mib):
     """Holds the GIL throughout, and keeps the memory for no time at all."""
-    return len(fill(mib))
+    # Not from malloc, which may find part of it still resident in the heap.
+    with mmap.mmap(-1, (mib << 20) + 1, mmap.MAP_PRIVATE) as block:
+        ctypes.PyDLL(None).memset((ctypes.c_char * 1).from_buffer(block), 1, mib << 20)
+    return mib << 20
 
 
 def plateau(mib):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask._task_spec import Alias, DataNode, NestedContainer, Task, TaskRef
 from dask.typing import Key
@@ -25,32 +25,43 @@ class TaskCall:
     ----------
     kind
         Is the same for the tasks that call the same functions.
+    prefix
+        As ``key_split`` gives it.
     """
 
     def __init__(self, worker: Worker, key: Key) -> None:
         self._worker, self._task = worker, worker.state.tasks[key]
         self._spec: Any = self._task.run_spec
         function = getattr(self._spec, "func", None)
-        group = key[0] if type(key) is tuple else self._task.prefix
+        self.prefix: str = self._task.prefix
+        group = key[0] if type(key) is tuple else self.prefix
         # A script's function is unpickled anew for each task, with equal code.
         self.kind = group, function.__code__ if type(function) is FunctionType else id(function)
 
     def input_size(self) -> int:
-        return sum(each.nbytes or 0 for each in self._task.dependencies)
+        size = 0
+        for each in self._task.dependencies:
+            size += each.nbytes or 0
+        return size
 
     def inputs(self) -> Iterator[object]:
         """The results that it takes. One that is on disk is a `Spilled`."""
         return (self._result(each.key) for each in self._task.dependencies)
 
-    def arguments(self) -> Arguments | None:
-        """Those of a single call; None where it is Dask's own, or others are fused into it."""
+    def arguments(self) -> tuple[list[object], dict[str, object]] | None:
+        """By position and by name; None where the call is Dask's own, or others are fused in."""
         spec = self._spec
         if type(spec) is not Task or _is_defined_by_dask(spec.func):
             return None
-        if any(type(each) is Task for each in spec.args):
-            return None
-        named = {name: self._value(each) for name, each in spec.kwargs.items() if name[:1] != "_"}
-        return Arguments(list(map(self._value, spec.args)), named)
+        positional, named = [], {}
+        for each in spec.args:
+            if type(each) is Task:
+                return None
+            positional.append(self._value(each))
+        for name, each in spec.kwargs.items():
+            if name[:1] != "_":
+                named[name] = self._value(each)
+        return positional, named
 
     def parts(self) -> Iterator[object]:
         """Some of the functions and values in it, outermost first."""
@@ -75,11 +86,6 @@ class TaskCall:
 
 class Spilled:
     """Stands for an input that is on disk."""
-
-
-class Arguments(NamedTuple):
-    positional: list[object]
-    named: dict[str, object]
 
 
 def _is_defined_by_dask(function: object) -> bool:

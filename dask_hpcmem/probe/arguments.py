@@ -65,8 +65,12 @@ def brief(value: Any, depth: int = 1) -> str:
 
 def listed(positional: Iterable[Any], named: dict[str, Any], depth: int = 2) -> str:
     """Arguments as they would stand in a call, each in `brief`."""
-    values = (each for each in positional if type(each) is not FunctionType)
-    words = [brief(each, depth) for each in islice(values, MOST_VALUES + 1)]
+    words = []
+    for value in positional:
+        if type(value) is not FunctionType:
+            words.append(brief(value, depth))
+            if len(words) > MOST_VALUES:
+                break
     for name, value in islice(named.items(), MOST_VALUES + 1):
         words.append(f"{name}={_named_value(name, value, depth)}")
     if len(words) > MOST_VALUES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterable
 
 from dask_hpcmem.probe.frames import (
     OTHER_PREFIXES,
@@ -16,11 +17,22 @@ from dask_hpcmem.probe.frames import (
 )
 from dask_hpcmem.probe.leaks import Call, LeakFinder
 from dask_hpcmem.probe.lines import SPY_LAG, Corrections
-from dask_hpcmem.probe.messages import NO_ITEM, Edge, Raised, Result, Seen, Start, Stop
+from dask_hpcmem.probe.messages import (
+    NO_ITEM,
+    Activity,
+    Edge,
+    Message,
+    Pass,
+    Raised,
+    Result,
+    Seen,
+    Start,
+    Stop,
+)
 from dask_hpcmem.probe.moments import Moments
 from dask_hpcmem.probe.operations import is_dasks_own, operation_of
 from dask_hpcmem.probe.sampler import Look
-from dask_hpcmem.probe.spans import Account, Span, mib_of_faults, share_fall, share_rise
+from dask_hpcmem.probe.spans import Account, Span, mib_of_faults, passed, share_fall, share_rise
 from dask_hpcmem.probe.stack_timer import Spied
 from dask_hpcmem.probe.stacks import NO_FILE, place_of
 from dask_hpcmem.probe.threads import Causes
@@ -48,10 +60,10 @@ class FrameBuilder:
         #: Of the change at the next edge: those that the look after it found.
         self.causes = Causes()
         self.moments = Moments()
-        self._stops: dict[int, float] = {}
+        self._ends: dict[int, Stop | Pass] = {}
         self._rest = Account()
         self._corrections: Corrections = {}
-        self._starts: dict[int, Edge] = {}
+        self._starts: dict[int, Start] = {}
         self._level = self._level_children = self._level_time = 0.0
         self._spans: dict[int, Span] = {}
         self._spans_changed = False
@@ -134,20 +146,38 @@ class FrameBuilder:
 
     def start(self, start: Start) -> None:
         """Note that an activity began."""
-        edge = start.edge
-        span = Span(start.activity, edge.time, self._advance(edge), self._corrections)
-        span.stop = self._stops.get(start.token, span.stop)
+        token, edge, activity = self._starts[start.token] = start
+        end = self._ends.get(token)
+        if type(end) is Pass:  # it has no part in anything, but its edge may show a spike before it
+            if edge.exact:
+                self._advance(edge)
+            return
+        span = Span(activity, edge.time, self._advance(edge), self._corrections)
+        span.stop = end.time if end else span.stop
         for other in self._spans.values():
             span.meet(other)
             other.meet(span)
-        self._spans[start.token], self._starts[start.token] = span, edge
-        self._spans_changed = True
+        self._spans[token], self._spans_changed = span, True
 
-    def expect(self, stops: dict[int, float]) -> None:
-        """Learn, by token, of the ends that are about to be noted."""
-        self._stops = stops
-        for token, span in self._spans.items():
-            span.stop = stops.get(token, span.stop)
+    def expect(self, messages: Iterable[Message]) -> None:
+        """Learn of the ends among what is about to be noted."""
+        self._ends = {end.token: end for end in messages if type(end) is Stop or type(end) is Pass}
+        for token in self._ends.keys() & self._spans.keys():
+            self._spans[token].stop = self._ends[token].time
+
+    def let_pass(self, end: Pass) -> None:
+        """Note that a task ended without taking any memory."""
+        if start := self._starts.pop(end.token, None):
+            _, edge, activity = start
+            if span := self._spans.pop(end.token, None):
+                self._spans_changed = True
+                self._leave(span, end.time)
+            others = [span.activity for span in self._spans.values() if not span.activity.minor]
+            mixed = bool(others) and any(each.prefix != activity.prefix for each in others)
+            rss = edge.rss / MIB
+            self._count_call(activity, 0.0, rss, shared=bool(others), mixed=mixed)
+            level = rss + self.children
+            self.frame.tasks.append(passed(activity, edge.time, end.time, level, bool(others)))
 
     def stop(self, stop: Stop) -> None:
         """Note that an activity ended."""
@@ -160,7 +190,7 @@ class FrameBuilder:
         if span is None:
             return
         self._spans_changed = True
-        activity, first = span.activity, self._starts.pop(stop.token)
+        _, first, activity = self._starts.pop(stop.token)
         self._leave(span, edge.time)
         if activity.slot is not None:
             self._end_item(span, edge.time, level)
@@ -168,9 +198,9 @@ class FrameBuilder:
         if activity.prefix in TRANSFERS:
             if span.growth < _NOTABLE_TRANSFER_MIB or (activity.minor and span.shared):
                 return
-        # Dask's own operations fill buffers and Arrow's pools, which only looks like a leak.
-        elif activity.function or not is_dasks_own(activity.prefix):
-            self._count_call(span, edge.faults - first.faults, freed)
+        elif activity.ident or not span.mixed:
+            kept = span.kept(edge.faults - first.faults, freed) if span.mixed else span.even_share
+            self._count_call(activity, kept, self._edge_rss, shared=span.shared, mixed=span.mixed)
         brief = not activity.late and edge.cpu - first.cpu < _TOO_LITTLE_CPU_FOR_A_SPIKE
         measured = span.exact or span.looks > 0 or brief
         self.frame.tasks.append(span.ended(edge.time, level, measured=measured))
@@ -234,19 +264,14 @@ class FrameBuilder:
             name = span.activity.function or ("" if prefix in TRANSFERS else operation_of(prefix))
             self.moments.leftovers.leave(span.key, name, span.held)
 
-    def _count_call(self, span: Span, faults: int, freed_at_end: float) -> None:
-        activity = span.activity
-        if activity.ident or not span.mixed:
-            call = Call(
-                span.key,
-                activity.prefix,
-                span.kept(faults, freed_at_end) if span.mixed else span.even_share,
-                self._edge_rss,
-                span.shared or span.mixed,
-                span.mixed,
-                self.moments.held_by_dask + sum(other.held for other in self._spans.values()),
-                activity.has_users_code,
-            )
+    def _count_call(
+        self, task: Activity, kept: float, rss: float, *, shared: bool, mixed: bool
+    ) -> None:
+        # Dask's own operations fill buffers and Arrow's pools, which only looks like a leak.
+        if task.function or not is_dasks_own(task.prefix):
+            held = self.moments.held_by_dask + sum([span.held for span in self._spans.values()])
+            is_users = task.has_users_code
+            call = Call(task.key, task.prefix, kept, rss, shared or mixed, mixed, held, is_users)
             self.leak_finder.call(call)
 
     def _end_item(self, span: Span, time: float, level: float) -> None:

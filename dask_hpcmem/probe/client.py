@@ -31,6 +31,7 @@ from dask_hpcmem.probe.messages import (
     Close,
     Edge,
     Message,
+    Pass,
     ProbeSettings,
     Request,
     Resync,
@@ -51,6 +52,7 @@ _PROGRAM = (
     f"from {PROBE_MARK} import main; main()"
 )
 _PR_SET_PTRACER = 0x59616D61
+_BRIEF = 0.002  # seconds; too few for a child process to do anything
 _START_TIMEOUT = 20.0
 _STOP_TIMEOUT = 3.0
 
@@ -142,8 +144,7 @@ class ProbeClient:
                 self._threads.add(activity.thread)
                 self._ring()
             if activity.has_users_code:
-                # Otherwise the probe reads this while it still expects more of the user's code.
-                if start.edge.time > self._users_code_began + EXPECTED_FOR / 2:
+                if start.edge.time > self._users_code_began + EXPECTED_FOR:  # the probe has relaxed
                     self._ring()
                 self._users_code_began = start.edge.time
         return start
@@ -155,6 +156,17 @@ class ProbeClient:
             edge = self._edge()
             self._write(Stop(token, edge))
         return edge
+
+    def let_pass(self, start: Start) -> bool:
+        """In place of `stop`, if the task can have taken no memory. That costs far less."""
+        now, edge = self.now(), start.edge
+        if now > edge.time + _BRIEF or not self._memory.is_untouched_since(edge.all_faults):
+            return False
+        with self._lock:
+            del self._under_way[start.token]
+            self._shared[UNDER_WAY] -= 1
+            self._write(Pass(start.token, now))
+        return True
 
     def send(self, message: Message, *, at_once: bool = False) -> None:
         """Send any other message. The probe reads it within 0.4 s, or else ``at_once``."""

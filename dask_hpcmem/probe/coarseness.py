@@ -23,17 +23,25 @@ class Coarseness:
     ----------
     users_code, overlap
         Set these to when each was last seen.
+    idle
+        The coarseness while nothing runs, which is the most that there is room for.
     """
 
     def __init__(self, limit_mib: float) -> None:
         self.users_code = self.overlap = float("-inf")
+        self.idle = 1.0
         self._limit_mib = limit_mib
 
-    def at(self, time: float, level_mib: float) -> float:
-        """At least 1."""
+    def set_level(self, mib: float, *, closely: bool = False) -> None:
+        """Note the process's size, and whether it is to be watched ``closely`` all the same."""
+        room = (self._limit_mib - mib) / _ROOM_MIB_PER_STEP
+        self.idle = 1.0 if closely or room < 1 else min(room, _COARSEST)
+
+    def at(self, time: float) -> float:
+        """While tasks run. It is at least 1."""
         has_lines = time < self.users_code + EXPECTED_FOR
         if time < self.overlap + EXPECTED_FOR:
             wanted = FINDS_LINES if has_lines else _COARSEST
         else:
             wanted = 1 if has_lines else FINDS_LINES
-        return max(1.0, min(wanted, (self._limit_mib - level_mib) / _ROOM_MIB_PER_STEP))
+        return min(wanted, self.idle)

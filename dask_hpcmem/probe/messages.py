@@ -95,6 +95,18 @@ class Stop(NamedTuple):
     token: int
     edge: Edge
 
+    @property
+    def time(self) -> float:
+        """That of its edge."""
+        return self.edge.time
+
+
+class Pass(NamedTuple):
+    """In place of a `Stop`: the task was brief, and its process touched no new memory meanwhile."""
+
+    token: int
+    time: float
+
 
 class Seen(NamedTuple):
     """Where an activity was when its probe asked."""
@@ -156,9 +168,8 @@ class Close(NamedTuple):
     """The recording ends in good order."""
 
 
-Message = (
-    Start | Stop | Seen | Holding | Result | Estimate | SetState | Resync | Request | Close | Raised
-)
+_OfActivities = Start | Stop | Pass | Seen | Result | Raised
+Message = _OfActivities | Holding | Estimate | SetState | Resync | Request | Close
 _KINDS = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 

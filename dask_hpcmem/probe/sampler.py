@@ -9,15 +9,13 @@ import sys
 import time
 from typing import NamedTuple
 
-from dask_hpcmem.probe.coarseness import FINDS_LINES
 from dask_hpcmem.probe.threads import Causes, ThreadReader
 from dask_hpcmem.probe.tree import ProcessTree
 from dask_hpcmem.units import MIB
 
 #: The default time between two looks. NumPy fills and frees 40 MiB in about twice that.
 INTERVAL = 0.004
-#: The same where nothing has happened of late.
-CALM_INTERVAL = 0.01
+_CALM_INTERVAL = 0.01
 _CALM_AFTER = 1.0  # seconds without a rise
 
 _SHORTEST_GAP, _LONGEST_GAP = 0.0005, 0.04
@@ -75,11 +73,14 @@ class Sampler:
     @property
     def gap(self) -> float:
         """The seconds to wait before the next look."""
-        gap = max(self._interval, min(self._interval * self.coarseness, _LONGEST_GAP))
+        return self.gap_at(self.coarseness)
+
+    def gap_at(self, coarseness: float) -> float:
+        """What `gap` would be at another coarseness."""
+        gap = max(self._interval, min(self._interval * coarseness, _LONGEST_GAP))
         if self._pace:
-            tolerance = _TOLERANCE * max(self.coarseness / FINDS_LINES, 1)
-            return max(min(tolerance / self._pace, gap), _SHORTEST_GAP)
-        return max(gap, CALM_INTERVAL) if self._last_time > self._last_rise + _CALM_AFTER else gap
+            return max(min(_TOLERANCE * coarseness / self._pace, gap), _SHORTEST_GAP)
+        return max(gap, _CALM_INTERVAL) if self._last_time > self._last_rise + _CALM_AFTER else gap
 
     def look(self, *, thorough: bool, overlapping: bool = False, positions: bytes = b"") -> Look:
         """See `ProcessTree.read`. Raises ``ProcessLookupError`` once the process has ended."""
@@ -110,7 +111,7 @@ class Sampler:
         pace = rise / max(now - self._last_time, _SHORTEST_GAP)
         pace *= 1 if self._pace else _FIRST_RISE_FACTOR
         self._pace = max(pace, self._pace * _PACE_DECAY)
-        if self._pace * self._interval * min(self.coarseness, FINDS_LINES) <= _TOLERANCE:
+        if self._pace * self._interval <= _TOLERANCE:
             self._pace = 0.0
 
 

@@ -29,6 +29,7 @@ from dask_hpcmem.probe.messages import (
     Estimate,
     Holding,
     Message,
+    Pass,
     ProbeSettings,
     Raised,
     Request,
@@ -40,7 +41,7 @@ from dask_hpcmem.probe.messages import (
     Stop,
     unpack,
 )
-from dask_hpcmem.probe.sampler import CALM_INTERVAL, Look, Sampler, ask_for_prompt_wakeups
+from dask_hpcmem.probe.sampler import Look, Sampler, ask_for_prompt_wakeups
 from dask_hpcmem.probe.stack_timer import StackTimer
 from dask_hpcmem.probe.threads import ThreadReader
 from dask_hpcmem.probe.tree import ProcessTree
@@ -100,7 +101,7 @@ class Probe:
         self._shared = memoryview(mmap.mmap(channels.shared, 0)).cast("q")
         self._positions = self._shared[FIRST_SLOT:]
         self._busy = False
-        self._last_due_step = self._step_due = 0.0
+        self._last_step = self._last_due_step = self._step_due = 0.0
         self._highest_written = 0.0  # since the last step that was due
 
         self._batch = Frame()
@@ -144,19 +145,26 @@ class Probe:
         if not self._busy:
             wakers.register(self._channels.messages, select.POLLIN)
         earliest = self._now() + _SHORTEST_STEP
-        due = earliest if self._unsent else self._step_due
+        is_urgent, gap, idle_look_due = bool(self._unsent), self._sampler.gap, 0.0
         while not self._signals:
-            gap = self._sampler.gap if self._busy else max(self._sampler.gap, CALM_INTERVAL)
             if gap < 0.001:  # poll counts whole milliseconds
                 time.sleep(gap)
             elif wakers.poll(round(gap * 1000)):
                 return
+            if not self._shared[UNDER_WAY] and time.monotonic() < idle_look_due:
+                continue  # as between quick tasks, where we wake only in case a slow one has begun
             look = self._look(thorough=False)
-            if look is None or look.time >= due:
+            if look is None or look.time >= (earliest if is_urgent else self._next_step()):
                 return
-            urgent_climb = _URGENT_CLIMB_MIB * self._sampler.coarseness**2
-            if look.peak > self._highest_written + urgent_climb or self._stacks.spied:
-                due = earliest
+            urgent_level = self._highest_written + _URGENT_CLIMB_MIB * self._sampler.coarseness**2
+            is_urgent = is_urgent or look.peak > urgent_level or bool(self._stacks.spied)
+            gap = self._sampler.gap
+            idle_look_due = time.monotonic() + self._sampler.gap_at(self._coarseness.idle)
+
+    def _next_step(self) -> float:
+        """Soon only while the journal may have to say what was running at a kill."""
+        is_running = self._shared[UNDER_WAY] or self._builder.is_busy
+        return self._step_due if is_running else self._last_due_step + _LONGEST_STEP
 
     def _look(self, *, thorough: bool) -> Look | None:
         under_way, positions = self._shared[UNDER_WAY], self._positions.tobytes()
@@ -169,14 +177,17 @@ class Probe:
         self._looks.append(look)
         if under_way > 1:
             self._coarseness.overlap = look.time
-        self._set_coarseness(look.time, look.total)
+        self._set_coarseness(look.total)
         if under_way and self._stacks.is_due(look, self._shared[STACKS_SENT], sampler.coarseness):
             self._unsent += STACKS_WANTED
             self._send()
         return look
 
-    def _set_coarseness(self, now: float, level: float) -> None:
-        self._sampler.coarseness = 1 if self._shared[CLOSELY] else self._coarseness.at(now, level)
+    def _set_coarseness(self, level: float) -> None:
+        coarseness = self._coarseness
+        coarseness.set_level(level, closely=bool(self._shared[CLOSELY]))
+        # What has run since the last step is not known, so no expectation lapses until the next.
+        self._sampler.coarseness = coarseness.at(self._last_step) if self._busy else coarseness.idle
 
     def _now(self) -> float:
         return time.monotonic() + self._settings["clock_offset"]
@@ -187,15 +198,18 @@ class Probe:
         self._look(thorough=True)
         messages += self._receive()
         now, looks, builder = self._now(), self._looks, self._builder
+        self._last_step = now
         if now >= self._step_due:
             self._last_due_step, self._highest_written = now, 0.0
         self._highest_written = max([self._highest_written, *(look.peak for look in looks)])
         level = looks[-1].total if looks else 0.0
         self._busy = False
-        builder.expect({each.token: each.edge.time for each in messages if type(each) is Stop})
+        builder.expect(messages)
         for message in messages:
             if type(message) is Start or type(message) is Stop:
                 self._handle_edge(message)
+            elif type(message) is Pass:
+                builder.let_pass(message)
             else:
                 self._handle(message)
         self._catch_up(now)
@@ -203,7 +217,7 @@ class Probe:
         self._stacks.in_doubt = builder.is_in_doubt
         if builder.runs_users_code:
             self._coarseness.users_code = now
-        self._set_coarseness(now, level)
+        self._set_coarseness(level)
         self._step_due = self._last_due_step + min(_STEP * self._sampler.coarseness, _LONGEST_STEP)
         if self._end or (self._request and self._request.ticket) or now >= self._slow_figures_due:
             self._note_slow_figures(now)

@@ -165,6 +165,25 @@ class Span(Account):
         return seen if seen and (not given or seen in given.split(", ")) else given
 
 
+def passed(activity: Activity, start: float, stop: float, level: float, shared: bool) -> Task:
+    """The row of a task that took no memory, and so needed no `Span`."""
+    return Task(
+        activity.key,
+        activity.prefix,
+        activity.worker,
+        round(start, 4),
+        round(stop, 4),
+        round(level, 2),
+        0.0,
+        0.0,
+        shared,
+        activity.function,
+        activity.arguments if (activity.input_mib or 0) >= _HEAVY_MIB else None,
+        activity.input_mib,
+        None if activity.input_mib is None else 0.0,
+    )
+
+
 def mib_of_faults(faults: int) -> float:
     """The least memory that so many page faults bring."""
     return faults * mmap.PAGESIZE / MIB

@@ -135,6 +135,20 @@ def test_quick_tasks_each_get_a_real_figure(client, mem):
     assert mem.prefixes().calls.tolist() == [1000]
 
 
+def test_a_quick_task_that_takes_nothing_has_a_whole_row(client, mem):
+    large = client.submit(workloads.fill, 40, workers=[0])
+    for _ in range(50):  # a few of them will touch a new page
+        client.submit(noop, large, workers=[0], pure=False).result()
+    tasks = mem.tasks().query("prefix == 'noop'")
+    assert len(tasks) == 50
+    assert (tasks.stop >= tasks.start).all()
+    assert set(tasks.function) == {"noop"}
+    assert set(tasks.arguments) == {f"<bytes of {40 * 2**20:,}>"}
+    assert tasks.input_mib.tolist() == pytest.approx([40] * 50, abs=0.1)
+    assert tasks.peak_mib.tolist() == pytest.approx([row(mem, large).peak_mib] * 50, abs=SHARP)
+    assert tasks.growth_mib.median() == tasks.retained_mib.median() == 0
+
+
 def test_an_odd_key_is_kept_as_text(client, mem):
     keys = ['<b>"\n\N{SNOWMAN}', "long" * 2000]
     wait([client.submit(noop, 0, key=key) for key in keys])

@@ -28,15 +28,15 @@ def looks(monkeypatch):
 def test_looks_hurry_in_a_climb_and_slow_down_after_a_calm_spell(looks):
     gap_after = looks.gap_after
     assert gap_after(0, 100) == gap_after(0.9, 100) == sampler.INTERVAL
-    assert gap_after(0.2, 100) == sampler.CALM_INTERVAL
+    assert gap_after(0.2, 100) == 0.01
     assert gap_after(0.01, 110) == pytest.approx(0.001)
     assert [gap_after(0.004, 100) for _ in range(10)][-1] == sampler.INTERVAL
 
 
 @pytest.mark.parametrize(
-    ("coarseness", "steady", "climbing"), [(1, 0.004, 0.001), (2, 0.008, 0.001), (10, 0.04, 0.005)]
+    ("coarseness", "steady", "climbing"), [(1, 0.004, 0.001), (2, 0.008, 0.002), (10, 0.04, 0.01)]
 )
-def test_only_the_coarsest_looks_lose_the_top_of_a_climb(looks, coarseness, steady, climbing):
+def test_coarseness_stretches_every_gap_alike(looks, coarseness, steady, climbing):
     looks.coarseness = coarseness
     assert looks.gap_after(0, 100) == pytest.approx(steady)
     assert looks.gap_after(0.01, 110) == pytest.approx(climbing)
@@ -59,4 +59,14 @@ def test_looks_are_seldom_only_with_no_line_to_find_and_room_to_spare(
 ):
     coarseness = Coarseness(limit_mib=1000)
     coarseness.users_code, coarseness.overlap = users_code, overlap
-    assert coarseness.at(10, level_mib) == expected
+    coarseness.set_level(level_mib)
+    assert coarseness.at(10) == expected
+
+
+@pytest.mark.parametrize(
+    ("level_mib", "closely", "expected"), [(200, False, 10), (872, False, 2), (200, True, 1)]
+)
+def test_an_idle_process_is_looked_at_as_seldom_as_its_room_allows(level_mib, closely, expected):
+    coarseness = Coarseness(limit_mib=1000)
+    coarseness.set_level(level_mib, closely=closely)
+    assert coarseness.idle == expected

@@ -24,14 +24,14 @@ class Calls:
 
     def function(self, call: TaskCall) -> tuple[str | None, str | None]:
         """The names of the user's own functions in a task, and the file of the first."""
-        if call.kind not in self._functions:
+        if not (known := self._functions.get(call.kind)):
             if len(self._functions) >= _MOST_KINDS:
                 self._functions.clear()
                 self._borrowed.clear()
             files = dict(filter(None, map(users_function, call.parts())))
             names = ", ".join(islice(files, _MOST_FUNCTIONS))[:LONGEST_NAME]
-            self._functions[call.kind] = names or None, next(iter(files.values()), None)
-        return self._functions[call.kind]
+            known = self._functions[call.kind] = names or None, next(iter(files.values()), None)
+        return known
 
     def borrowed(self, call: TaskCall, result: object) -> float:
         """The least `borrowed_share` in a sample of the results of its kind."""

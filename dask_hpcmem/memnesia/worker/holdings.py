@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import psutil
 from distributed import Worker
 
 from dask_hpcmem._dask import tasks
+from dask_hpcmem.probe import open_process
 from dask_hpcmem.probe.frames import OTHER_PREFIXES, Holdings
 from dask_hpcmem.units import MIB
 
@@ -27,7 +29,7 @@ class Imports:
     """
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
+        self._process = open_process(os.getpid())
         self._modules, self._heap = len(sys.modules), self._read_heap()
         self._mib = 0.0
 
@@ -45,9 +47,13 @@ class Imports:
         self._modules, self._heap = modules, heap
         return round(self._mib)
 
+    def close(self) -> None:
+        """Release the descriptors."""
+        self._process.close()
+
     def _read_heap(self) -> float:
-        memory = self._process.memory_info()
-        return float(memory.rss - getattr(memory, "shared", 0)) / MIB
+        rss, mapped = self._process.resident()
+        return (rss - mapped) / MIB
 
 
 def holdings_of(workers: Iterable[Worker], imports: Imports) -> Holdings:

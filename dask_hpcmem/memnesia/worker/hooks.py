@@ -64,8 +64,12 @@ _NOTABLE_GROWTH = 32 * 2**10
 _NOTABLE_RESULT = 2**10
 _NOTABLE_HOLDINGS, _NOTABLE_SHARE_OF_HOLDINGS = 4 * MIB, 0.02
 _NANNY_TIMEOUT = 2.0
-_UNDESCRIBED = None, None, None, None
 _STILL_RUNNING = ("executing", "long-running", "cancelled", "resumed")
+
+
+# The function, its arguments, its input's MiB and its file, as they end an `Activity`.
+_Call = tuple[str | None, str | None, float | None, str | None]
+_UNDESCRIBED: _Call = None, None, None, None
 
 
 class _Recording:
@@ -121,7 +125,7 @@ class WorkerHooks:
         self._ended_by_transition: set[Key] = set()
         self._grown: dict[Key, int] = {}
         self._calls = Calls()
-        self._described: dict[Key, tuple[str | None, str | None, float, str | None]] = {}
+        self._described: dict[Key, tuple[str, _Call]] = {}  # each after its prefix
         self._estimates: tuple[int, int] | None = None
         self._holdings: Holdings | None = None
         self._held_size = 0
@@ -176,6 +180,7 @@ class WorkerHooks:
                 return
             del _Recording.by_run[recording.options["run"]]
         self._note_estimates()
+        recording.imports.close()
         try:
             await asyncio.to_thread(self._probe.close)
         except RuntimeError:  # Python is exiting, and starts no more threads
@@ -228,11 +233,11 @@ class WorkerHooks:
                 if key in self._ended_by_transition:
                     self._ended_by_transition.discard(key)
                     self._task_stopped(key)
-                function, *_ = self._described.pop(key, _UNDESCRIBED)
+                _, call = self._described.pop(key, ("", _UNDESCRIBED))
                 grown = self._grown.pop(key, 0)
                 size = internals.estimated_size(self._worker, key)
                 if finish == "memory" and (grown or size > _NOTABLE_RESULT):
-                    self._note_result(key, size, grown, is_users=bool(function))
+                    self._note_result(key, size, grown, is_users=bool(call[0]))
                 elif finish == "error":
                     self._note_error(key)
             if start == "memory" or finish == "memory":
@@ -248,19 +253,19 @@ class WorkerHooks:
             call = TaskCall(self._worker, key)
             input_mib = round(call.input_size() / MIB, 2)
             function, file = self._calls.function(call)
-            self._described[key] = function, arguments_of(call), input_mib, file
+            self._described[key] = call.prefix, (function, arguments_of(call), input_mib, file)
         except Exception as error:
             self._hook_failed(error)
 
     def _task_started(self, key: Key, late: bool = False) -> None:
         try:
             if key not in self._under_way:
-                prefix = key_split(key)[:LONGEST_NAME]
+                prefix, call = self._described.get(key) or (key_split(key), _UNDESCRIBED)
                 thread = threading.get_native_id()
                 ident = None if thread == self._thread else threading.get_ident()
+                name, prefix = str(key)[:LONGEST_KEY], prefix[:LONGEST_NAME]
                 activity = Activity(
-                    *(str(key)[:LONGEST_KEY], prefix, self.name, late, False, None, thread, ident),
-                    *self._described.get(key, _UNDESCRIBED),
+                    name, prefix, self.name, late, False, None, thread, ident, *call
                 )
                 self._under_way[key] = self._probe.start(activity)
         except Exception as error:
@@ -268,7 +273,8 @@ class WorkerHooks:
 
     def _task_stopped(self, key: Key) -> None:
         try:
-            if start := self._under_way.pop(key, None):
+            start = self._under_way.pop(key, None)
+            if start and not (start.activity.ident and self._probe.let_pass(start)):
                 grown = self._probe.stop(start.token).rss - start.edge.rss
                 if grown > _NOTABLE_GROWTH:
                     self._grown[key] = grown

@@ -21,7 +21,7 @@ _STATUS = re.compile(rb"VmHWM:\s+(\d+) kB\nVmRSS:\s+(\d+) kB\n(?:RssAnon:\s+(\d+
 _SMAPS = re.compile(rb"^(Rss|Pss|Private_Clean|Private_Dirty):\s+(\d+)", re.MULTILINE)
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _NEGLIGIBLE_SPIKE = 256 * 2**10
-_STRAY_FAULTS = 2  # as from reading a socket; even in huge pages they hide only 4 MiB
+_TOO_FEW_FAULTS_FOR_A_SPIKE = 4  # even in huge pages they bring only 8 MiB
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
 
 
@@ -233,27 +233,25 @@ class OwnMemory:
         self._process = open_process(os.getpid())
         self.resets = reset_peak and self._process.reset_peak()
         self._has_mark = has_procfs()
-        self._rss, self._mark, _ = self._process.status()
-        self._faults = 0
+        self._mark, self._faults = self._process.status().peak, 0
 
     def read(self) -> tuple[int, int, bool, int, int]:
         """The fields of an `Edge`, from its ``rss`` on."""
         own_faults = resource.getrusage(_THIS_THREAD).ru_minflt
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        faults = usage.ru_minflt + usage.ru_majflt
-        (rss, _), mark = self._process.resident(), self._mark
-        # Reading the mark is much of what a quick task costs. A spike needs pages that came and
-        # went, and ru_maxrss is never below the mark, though it may be a large parent's.
-        if self._has_mark and usage.ru_maxrss << 10 > mark + _NEGLIGIBLE_SPIKE:
-            touched, gained = faults - self._faults, (rss - self._rss) // mmap.PAGESIZE
-            if touched and abs(touched - gained) > _STRAY_FAULTS:
-                rss, mark, _ = self._process.status()
-            mark = max(mark, rss)
+        before, self._faults = self._faults, usage.ru_minflt + usage.ru_majflt
+        # Reading the mark is much of what a quick task costs. ru_maxrss is cheap and never lower,
+        # but it may be a large parent's.
+        may_have_risen = self._has_mark and usage.ru_maxrss << 10 > self._mark + _NEGLIGIBLE_SPIKE
+        if may_have_risen and self._faults > before + _TOO_FEW_FAULTS_FOR_A_SPIKE:
+            rss, mark, _ = self._process.status()
+        else:
+            (rss, _), mark = self._process.resident(), self._mark
         has_risen = mark > self._mark + _NEGLIGIBLE_SPIKE
-        self._rss, self._mark, self._faults = rss, mark, faults
+        self._mark = mark
         if self.resets and mark > rss + _NEGLIGIBLE_SPIKE and self._process.reset_peak():
             self._mark = rss
-        return rss, mark if has_risen else rss, has_risen or self.resets, own_faults, faults
+        return rss, mark if has_risen else rss, has_risen or self.resets, own_faults, self._faults
 
     def is_untouched_since(self, faults: int) -> bool:
         """Whether the process still has so many page faults, and so cannot have grown."""

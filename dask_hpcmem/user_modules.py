@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -123,8 +123,7 @@ def _read(
             # What cannot be read cannot be imported either, and that error is the clearer one.
             with suppress(OSError, SyntaxError, UnicodeError):
                 sources[name] = path, importlib.util.decode_source(Path(path).read_bytes())
-                said = " ".join(map("".join, _IN_SOURCE.findall(sources[name][1])))
-                pending.extend(re.findall(r"\w+", said))
+                pending.extend(_words_in_source(sources[name][1]))
             return
         is_package = _is_package(path)
         for entry in _entries([path], None if is_package else _MOST_ENTRIES):
@@ -144,6 +143,12 @@ def _read(
             for name, path in [*((word, place) for place in places), *unnamed.pop(word, ())]:
                 take(name, path)
     return sources
+
+
+@lru_cache(maxsize=_MOST_ENTRIES)  # a notebook's modules are read again before every cell
+def _words_in_source(text: str) -> frozenset[str]:
+    said = " ".join(map("".join, _IN_SOURCE.findall(text)))
+    return frozenset(re.findall(r"\w+", said))
 
 
 def _own_places(name: str, find: Callable[[str], ModuleSpec | None]) -> list[str]:

@@ -10,16 +10,12 @@ from typing import Any
 
 from dask.utils import parse_bytes, parse_timedelta
 
-from dask_hpcmem.errors import HpcMemError
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.units import duration
 
 Duration = float | str | timedelta
 
 _MOST = 10**6
-
-
-class BadOption(HpcMemError, ValueError, TypeError):
-    """An argument or a setting asks for what cannot be done."""
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: float = _MOST) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from dask_hpcmem.arguments import BadOption
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.memnesia.client.profile import Profile
 from dask_hpcmem.opening import read_runs
 from dask_hpcmem.timeline import Run, changes

@@ -7,6 +7,10 @@ class HpcMemError(Exception):
     """Something went wrong; the message names the cause and what to try."""
 
 
+class BadOption(HpcMemError, ValueError, TypeError):
+    """An argument or a setting asks for what cannot be done."""
+
+
 class HpcMemWarning(UserWarning):
     """Something went wrong, and the work carries on."""
 

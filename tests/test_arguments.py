@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dask_hpcmem import config
-from dask_hpcmem.arguments import BadOption, number, seconds, size_in_bytes, whole_number
+from dask_hpcmem.arguments import number, seconds, size_in_bytes, whole_number
+from dask_hpcmem.errors import BadOption
 
 
 @pytest.mark.parametrize(

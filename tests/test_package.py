@@ -10,9 +10,10 @@ def run(program):
     return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
 
 
-def test_importing_loads_nothing_heavy():
+@pytest.mark.parametrize("module", ["dask_hpcmem", "dask_hpcmem.loops.detached.runner"])
+def test_importing_loads_nothing_heavy(module):
     heavy = {"azure", "bokeh", "dask", "matplotlib", "numpy", "pandas"}
-    assert run(f"import sys, dask_hpcmem; print({heavy} & set(sys.modules))") == "set()"
+    assert run(f"import sys, {module}; print({heavy} & set(sys.modules))") == "set()"
 
 
 @pytest.mark.slow

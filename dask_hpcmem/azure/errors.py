@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dask_hpcmem.arguments import BadOption as BadOption
 from dask_hpcmem.batch import BatchError, Unavailable
 from dask_hpcmem.errors import HpcMemError
 

@@ -13,9 +13,10 @@ from distributed.deploy.adaptive import Adaptive
 from distributed.scheduler import WorkerState
 
 from dask_hpcmem._dask.cluster import options_for_closing
-from dask_hpcmem.arguments import BadOption, number
+from dask_hpcmem.arguments import number
 from dask_hpcmem.deploy.outages import ignoring_outages
 from dask_hpcmem.deploy.shape import JobShape
+from dask_hpcmem.errors import BadOption
 
 
 def check_options(names: Iterable[str]) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_hpcmem import config, history
-from dask_hpcmem.arguments import BadOption, size_in_bytes
+from dask_hpcmem.arguments import size_in_bytes
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.memnesia.protocol import NAME
 from dask_hpcmem.threads import in_thread
 from dask_hpcmem.units import MIB, size

@@ -21,7 +21,7 @@ from dask_hpcmem import config, worker_config
 from dask_hpcmem._dask.cluster import Log, ManagedCluster, NoOpAwaitable, WaitTimeout
 from dask_hpcmem._dask.notebook import in_running_cell, print_in_running_cell
 from dask_hpcmem._dask.private_dashboards import PrivateDashboards
-from dask_hpcmem.arguments import BadOption, number, size_in_bytes
+from dask_hpcmem.arguments import number, size_in_bytes
 from dask_hpcmem.batch import BatchError, Driver, Job, JobState, Unavailable
 from dask_hpcmem.deploy.adaptive import JobAdaptive, bounds, check_options
 from dask_hpcmem.deploy.agent import ClusterAgent
@@ -34,7 +34,7 @@ from dask_hpcmem.deploy.plan import Plan
 from dask_hpcmem.deploy.settings import JobSettings
 from dask_hpcmem.deploy.shape import JobShape
 from dask_hpcmem.deploy.tls_errors import isolate_tls_errors
-from dask_hpcmem.errors import HpcMemError, tell
+from dask_hpcmem.errors import BadOption, HpcMemError, tell
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -20,13 +20,13 @@ from distributed.utils import format_dashboard_link
 
 from dask_hpcmem import cache, config, history
 from dask_hpcmem._dask import jobqueue
-from dask_hpcmem.arguments import BadOption, number
+from dask_hpcmem.arguments import number
 from dask_hpcmem.batch import Submission
 from dask_hpcmem.deploy.auto_memory import AutoMemory
 from dask_hpcmem.deploy.cluster import BatchCluster, parse_max_job_memory
 from dask_hpcmem.deploy.security import PrivateFolder, new_security
 from dask_hpcmem.deploy.shape import JobShape
-from dask_hpcmem.errors import HpcMemWarning
+from dask_hpcmem.errors import BadOption, HpcMemWarning
 from dask_hpcmem.hpc.driver import CommandDriver
 from dask_hpcmem.hpc.watchdog import Watchdog
 from dask_hpcmem.hpc.worker_job import JobContext, WorkerJob

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from dask_hpcmem.arguments import BadOption
 from dask_hpcmem.batch import BatchError, JobStatus
 from dask_hpcmem.doctor import Finding
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.hpc.commands import Reply
 from dask_hpcmem.hpc.request import JobRequest
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_hpcmem.arguments import BadOption
-from dask_hpcmem.errors import HpcMemError
+from dask_hpcmem.errors import BadOption, HpcMemError
 
 
 class LoopError(HpcMemError):

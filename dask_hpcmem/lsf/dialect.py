@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dask_hpcmem.arguments import BadOption
 from dask_hpcmem.batch import Cause, JobStatus
 from dask_hpcmem.doctor import Finding
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.hpc.commands import Reply
 from dask_hpcmem.hpc.dialect import Choices, Dialect, Query, Row
 from dask_hpcmem.hpc.request import JobRequest

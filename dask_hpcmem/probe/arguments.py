@@ -5,11 +5,10 @@ No code of the user's runs here: not a ``__repr__``, a ``__len__`` or a property
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import islice
-from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
@@ -32,11 +31,11 @@ _FILE = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class Summary:
     """As the first argument of a task of ours, it is shown in place of them all."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def brief(value: Any, depth: int = 1) -> str:
@@ -46,7 +45,7 @@ def brief(value: Any, depth: int = 1) -> str:
         return repr(value)
     if kind is str:
         return _text(value)
-    if issubclass(kind, PurePath) and kind.__module__.startswith("pathlib"):
+    if kind.__module__.partition(".")[0] == "pathlib" and issubclass(kind, os.PathLike):
         path = str(value)
         return _text(path) if ":" in path or "?" in path else repr(_end_of(path))
     if kind in (list, tuple, dict) and depth and len(value) <= MOST_VALUES:

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from dask_hpcmem.arguments import BadOption
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.hpc.dialect import Choices
 from dask_hpcmem.hpc.request import JobRequest
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import dask_hpcmem as hm
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.cluster_file import cluster_arguments
+from dask_hpcmem.errors import BadOption
 from tests.azure.support import LEAN, LOCAL, SUBNET, bodies
 from tests.lsf.conftest import heard
 from tests.support import eventually

@@ -17,8 +17,9 @@ from dask_hpcmem.azure.api.masking import mask
 from dask_hpcmem.azure.api.sdk import identity
 from dask_hpcmem.azure.api.service import Service
 from dask_hpcmem.azure.api.storage import Storage
-from dask_hpcmem.azure.errors import AzureError, BadOption, CredentialsError
+from dask_hpcmem.azure.errors import AzureError, CredentialsError
 from dask_hpcmem.emulators.azure.identity import TokenCredential, write_certificate
+from dask_hpcmem.errors import BadOption
 from tests.azure.support import keys_of
 from tests.support import need_program
 

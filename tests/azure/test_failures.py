@@ -11,6 +11,7 @@ from distributed import Client
 import dask_hpcmem as hm
 from dask_hpcmem.azure import errors
 from dask_hpcmem.emulators.azure import catalog
+from dask_hpcmem.errors import BadOption
 from tests.azure.support import (
     LEAN,
     LOCAL,
@@ -102,7 +103,7 @@ def test_an_unknown_size(failed_start):
 
 def test_an_image_that_is_no_longer_listed(azure, failed_start):
     image = "microsoft-azure-batch:ubuntu-server-container:20-04-lts"
-    message = failed_start(errors.BadOption, image=image)
+    message = failed_start(BadOption, image=image)
     assert "has been retired. Set image= to one of: " in message
     assert "canonical:ubuntu-24_04-lts:server" in message
     assert azure.count("create_job") == 0
@@ -110,17 +111,17 @@ def test_an_image_that_is_no_longer_listed(azure, failed_start):
 
 def test_an_image_that_is_past_its_end_of_life(failed_start, monkeypatch):
     monkeypatch.setitem(catalog.IMAGES[0], "batchSupportEndOfLife", "2025-04-23T00:00:00Z")
-    message = failed_start(errors.BadOption, image="canonical:ubuntu-24_04-lts:server")
+    message = failed_start(BadOption, image="canonical:ubuntu-24_04-lts:server")
     assert "was retired from Azure Batch on 2025-04-23" in message
 
 
 def test_an_image_with_no_docker(failed_start):
     options = {"image": "canonical:ubuntu-24_04-lts:server", "container_image": "lab/dask"}
-    assert "cannot run containers" in failed_start(errors.BadOption, **options)
+    assert "cannot run containers" in failed_start(BadOption, **options)
 
 
 def test_a_subnet_with_a_shared_key(failed_start):
-    assert "Microsoft Entra" in failed_start(errors.BadOption, subnet_id=SUBNET)
+    assert "Microsoft Entra" in failed_start(BadOption, subnet_id=SUBNET)
 
 
 def test_an_unusable_node(azure, failed_start):
@@ -129,7 +130,7 @@ def test_an_unusable_node(azure, failed_start):
 
 
 def test_start_commands_that_bash_cannot_read(azure, failed_start):
-    message = failed_start(errors.BadOption, start_commands=["true", "echo 'no end"])
+    message = failed_start(BadOption, start_commands=["true", "echo 'no end"])
     assert "start_commands: line 2: unexpected EOF" in message
     assert azure.count("create_job") == 0
 
@@ -191,13 +192,13 @@ def test_a_subnet_that_lets_nobody_in(failed_start, entra, tmp_path):
 
 def test_a_dashboard_port_that_is_taken(azure, failed_start):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        message = failed_start(errors.BadOption, dashboard_port=taken.getsockname()[1])
+        message = failed_start(BadOption, dashboard_port=taken.getsockname()[1])
     assert "Choose another dashboard_port" in message
     assert azure.requests == []
 
 
 def test_workers_that_do_not_fit_on_a_node(failed_start):
-    assert "Choose a larger vm_size" in failed_start(errors.BadOption, memory="100TiB")
+    assert "Choose a larger vm_size" in failed_start(BadOption, memory="100TiB")
 
 
 async def test_passing_faults_are_ridden_out(azure, open_cluster, told):

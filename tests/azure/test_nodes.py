@@ -5,10 +5,10 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from dask_hpcmem.azure.api.sdk import models
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.images import UBUNTU, image_reference
 from dask_hpcmem.azure.pools.options import PoolOptions, Size
 from dask_hpcmem.azure.pools.status import PoolStatus
+from dask_hpcmem.errors import BadOption
 from tests.support import wait_until
 
 SIZES = {

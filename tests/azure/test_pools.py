@@ -6,8 +6,9 @@ from distributed import Client
 import dask_hpcmem as hm
 from dask_hpcmem.azure.api.sdk import models
 from dask_hpcmem.azure.cluster.scaler import PoolScaler
-from dask_hpcmem.azure.errors import BadOption, NodesFailed
+from dask_hpcmem.azure.errors import NodesFailed
 from dask_hpcmem.azure.pools.options import OpenPort, PoolOptions, Size
+from dask_hpcmem.errors import BadOption
 from tests.azure.emulator import calls_under_way
 from tests.azure.support import LEAN, LOCAL, NEVER_READY, SUBNET, bodies, left_in, node_ids
 from tests.lsf.conftest import heard

@@ -11,7 +11,8 @@ import pytest
 
 import dask_hpcmem as hm
 from dask_hpcmem.azure.api.service import Service
-from dask_hpcmem.azure.errors import AzureError, BadOption
+from dask_hpcmem.azure.errors import AzureError
+from dask_hpcmem.errors import BadOption
 from tests.azure.support import left_in
 from tests.loops.azure_work import with_place
 from tests.loops.conftest import detach_all, python

@@ -6,7 +6,8 @@ from datetime import datetime, timezone
 import pytest
 
 import dask_hpcmem as hm
-from dask_hpcmem.azure.errors import BadOption, NodesFailed
+from dask_hpcmem.azure.errors import NodesFailed
+from dask_hpcmem.errors import BadOption
 from tests.support import wait_until
 
 pytest.importorskip("azure.batch", reason="the azure extra is not installed")

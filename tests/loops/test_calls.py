@@ -11,7 +11,7 @@ import pytest
 from distributed import get_worker
 
 import dask_hpcmem as hm
-from dask_hpcmem.arguments import BadOption
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.loops import LoopInputError, NeedsStore
 from tests.loops.conftest import python
 

@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 import dask_hpcmem as hm
-from dask_hpcmem.arguments import BadOption
 from dask_hpcmem.batch import JobState, SubmissionRefused
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.loops import JobNotFound, LoopStatus, StoreError
 from dask_hpcmem.lsf.parsing import read_report
 from tests.loops.conftest import detach_all, python

@@ -12,8 +12,7 @@ from typing import Any
 import json5
 
 from dask_hpcmem import files
-from dask_hpcmem.azure.errors import BadOption
-from dask_hpcmem.errors import HpcMemWarning
+from dask_hpcmem.errors import BadOption, HpcMemWarning
 
 JsonSource = str | os.PathLike[str] | Mapping[str, Any]
 

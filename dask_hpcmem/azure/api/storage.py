@@ -15,7 +15,8 @@ from dask_hpcmem.azure.api.credentials import AzureCredentials, is_resource_id
 from dask_hpcmem.azure.api.masking import HoldsSecrets, Secret
 from dask_hpcmem.azure.api.sdk import blob, models
 from dask_hpcmem.azure.api.tags import Tags
-from dask_hpcmem.azure.errors import AzureError, BadOption, CredentialsError
+from dask_hpcmem.azure.errors import AzureError, CredentialsError
+from dask_hpcmem.errors import BadOption
 
 T = TypeVar("T")
 

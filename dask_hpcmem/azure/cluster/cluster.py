@@ -13,13 +13,13 @@ from dask_hpcmem.azure.api.credentials import CredentialsSource, Registry, resol
 from dask_hpcmem.azure.api.json_file import JsonSource
 from dask_hpcmem.azure.cluster.deployed import DeployedCluster
 from dask_hpcmem.azure.cluster.spec import ClusterSpec, borrowed_pool, new_pool
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.cluster_file import cluster_arguments
 from dask_hpcmem.azure.pools.environment import NodeEnvironment
 from dask_hpcmem.azure.pools.images import check_container
 from dask_hpcmem.azure.pools.options import time_limit
 from dask_hpcmem.deploy.auto_memory import AutoMemory
 from dask_hpcmem.deploy.cluster import parse_max_job_memory
+from dask_hpcmem.errors import BadOption
 
 if TYPE_CHECKING:
     from dask_hpcmem.memnesia import MemnesiaPlugin

@@ -34,7 +34,7 @@ from dask_hpcmem.azure.cluster.journals import JournalCopies
 from dask_hpcmem.azure.cluster.remote import RemoteScheduler, ask
 from dask_hpcmem.azure.cluster.scaler import PoolScaler
 from dask_hpcmem.azure.cluster.spec import ClusterSpec, WorkerSize
-from dask_hpcmem.azure.errors import AzureError, BadOption, NodesFailed
+from dask_hpcmem.azure.errors import AzureError, NodesFailed
 from dask_hpcmem.azure.node import journals
 from dask_hpcmem.azure.node.admission import AdmissionPlugin
 from dask_hpcmem.batch import Submission
@@ -42,7 +42,7 @@ from dask_hpcmem.deploy.cluster import BatchCluster, JobHandle, WorkersTimeout
 from dask_hpcmem.deploy.fleet import register
 from dask_hpcmem.deploy.security import PrivateFolder, new_security
 from dask_hpcmem.deploy.shape import JobShape
-from dask_hpcmem.errors import HpcMemError
+from dask_hpcmem.errors import BadOption, HpcMemError
 from dask_hpcmem.probe.job import JobInfo
 from dask_hpcmem.threads import in_thread
 

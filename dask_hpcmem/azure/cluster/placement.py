@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from dask_hpcmem.azure.api.sdk import models, word
 from dask_hpcmem.azure.api.service import Service
 from dask_hpcmem.azure.cluster.spec import SCHEDULER_PORT, Borrowed, ClusterSpec
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.formulas import size_after_lease
 from dask_hpcmem.azure.pools.options import (
     MOST_CONNECTED_NODES,
@@ -16,6 +15,7 @@ from dask_hpcmem.azure.pools.options import (
     PoolOptions,
     Size,
 )
+from dask_hpcmem.errors import BadOption
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from dask.utils import format_bytes
 
 from dask_hpcmem.arguments import whole_number
 from dask_hpcmem.azure.api.credentials import Registry
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.node.task_config import Machine, share
 from dask_hpcmem.azure.pools.environment import NodeEnvironment
 from dask_hpcmem.azure.pools.options import OpenPort, PoolOptions, as_list, check_id
+from dask_hpcmem.errors import BadOption
 
 SCHEDULER_PORT = 8786
 

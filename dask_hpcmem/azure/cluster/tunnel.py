@@ -9,8 +9,8 @@ from distributed import Security
 from distributed.comm.core import connect
 
 from dask_hpcmem.access import LONGEST_REQUEST, REFUSAL, is_stranger
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.node.forwarding import forward
+from dask_hpcmem.errors import BadOption
 
 HOST = "127.0.0.1"
 _USUAL_PORT = 8787

@@ -14,7 +14,6 @@ from dask_hpcmem.azure.api.json_file import JsonSource
 from dask_hpcmem.azure.api.masking import HoldsSecrets
 from dask_hpcmem.azure.api.service import Service
 from dask_hpcmem.azure.api.storage import Storage
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.loops.blobs import Blobs
 from dask_hpcmem.azure.loops.job import AzureLoopJob
 from dask_hpcmem.azure.loops.launcher import ChunkLauncher
@@ -26,7 +25,7 @@ from dask_hpcmem.azure.pools.formulas import Nodes
 from dask_hpcmem.azure.pools.images import check_container
 from dask_hpcmem.azure.pools.named import NamedPool, pools_table
 from dask_hpcmem.azure.pools.options import as_list
-from dask_hpcmem.errors import HpcMemWarning
+from dask_hpcmem.errors import BadOption, HpcMemWarning
 from dask_hpcmem.loops.detached.backend import DetachedBackend
 from dask_hpcmem.loops.detached.store import Store
 from dask_hpcmem.loops.plan import Plan

@@ -24,7 +24,7 @@ from dask_hpcmem.azure.api.sdk import models, word
 from dask_hpcmem.azure.api.service import BULK, SYSTEM, Service
 from dask_hpcmem.azure.api.storage import Storage
 from dask_hpcmem.azure.api.tasks import JobTasks, for_each, status_of
-from dask_hpcmem.azure.errors import AzureError, BadOption
+from dask_hpcmem.azure.errors import AzureError
 from dask_hpcmem.azure.loops.options import BackendOptions
 from dask_hpcmem.azure.loops.tasks import LOGS, SETUP_FAILED, Tasks, container_of, task_number
 from dask_hpcmem.azure.pools.formulas import has_stalled
@@ -40,6 +40,7 @@ from dask_hpcmem.batch import (
     SubmissionRefused,
     Unavailable,
 )
+from dask_hpcmem.errors import BadOption
 from dask_hpcmem.loops.detached.store import Store
 from dask_hpcmem.loops.errors import StoreError
 from dask_hpcmem.threads import in_thread

@@ -11,9 +11,9 @@ from typing import Any
 from dask_hpcmem import config
 from dask_hpcmem.arguments import strings
 from dask_hpcmem.azure.api.credentials import Registry
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.formulas import Nodes, Scaling
 from dask_hpcmem.azure.pools.options import PoolOptions, check_id, time_limit
+from dask_hpcmem.errors import BadOption
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,10 @@ from dask_hpcmem.azure.api.credentials import AzureCredentials, Registry
 from dask_hpcmem.azure.api.masking import HoldsSecrets, mask
 from dask_hpcmem.azure.api.sdk import models
 from dask_hpcmem.azure.api.storage import Container
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.node import sealed
 from dask_hpcmem.azure.pools.options import as_list, pool_user, registry_reference
 from dask_hpcmem.azure.pools.resources import Resources
+from dask_hpcmem.errors import BadOption
 
 _PACKAGE = Path(__file__).parents[2]
 _CLIENT_ONLY = ("cli", "data", "emulators", "hpc", "lsf", "slurm")

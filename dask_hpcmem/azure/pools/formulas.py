@@ -10,8 +10,8 @@ from typing import Any
 from dask_hpcmem import config
 from dask_hpcmem.arguments import whole_number
 from dask_hpcmem.azure.api.sdk import models
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.options import Size
+from dask_hpcmem.errors import BadOption
 
 #: A number of nodes, or the least and the most.
 Nodes = int | tuple[int, int] | list[int]

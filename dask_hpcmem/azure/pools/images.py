@@ -10,7 +10,7 @@ from datetime import datetime, timedelta, timezone
 from dask_hpcmem.azure.api.credentials import is_resource_id
 from dask_hpcmem.azure.api.sdk import models, word
 from dask_hpcmem.azure.api.service import Service
-from dask_hpcmem.azure.errors import BadOption
+from dask_hpcmem.errors import BadOption
 
 UBUNTU = "canonical:ubuntu-24_04-lts:server"
 _PLAIN_IMAGES = [UBUNTU, f"{UBUNTU}-gen1", f"{UBUNTU}-arm64"]

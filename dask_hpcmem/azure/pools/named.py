@@ -12,11 +12,11 @@ from dask_hpcmem.arguments import Duration, seconds
 from dask_hpcmem.azure.api import calls, tags
 from dask_hpcmem.azure.api.sdk import models, word
 from dask_hpcmem.azure.api.service import Service, node_count
-from dask_hpcmem.azure.errors import BadOption, NodesFailed
+from dask_hpcmem.azure.errors import NodesFailed
 from dask_hpcmem.azure.pools.formulas import Nodes, Scaling
 from dask_hpcmem.azure.pools.options import START_FAILED, PoolOptions
 from dask_hpcmem.azure.pools.status import PoolStatus, quote_failure
-from dask_hpcmem.errors import HpcMemWarning
+from dask_hpcmem.errors import BadOption, HpcMemWarning
 
 if TYPE_CHECKING:
     import pandas as pd

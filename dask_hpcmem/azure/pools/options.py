@@ -20,8 +20,8 @@ from dask_hpcmem.azure.api import tags
 from dask_hpcmem.azure.api.credentials import Registry, is_resource_id
 from dask_hpcmem.azure.api.sdk import models
 from dask_hpcmem.azure.api.service import AUTOSCALE_INTERVAL, Service
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools import images
+from dask_hpcmem.errors import BadOption
 
 #: Without a subnet, the most nodes that can reach one another, and that in every kind of account.
 MOST_CONNECTED_NODES, SURELY_CONNECTED_NODES = 100, 80

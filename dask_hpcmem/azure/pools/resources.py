@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 from dask_hpcmem.azure.api.masking import mask
 from dask_hpcmem.azure.api.sdk import models
-from dask_hpcmem.azure.errors import BadOption
 from dask_hpcmem.azure.pools.options import as_list
+from dask_hpcmem.errors import BadOption
 
 #: In the container, and in the preparation task's working directory.
 FOLDER = "files"

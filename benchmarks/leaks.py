@@ -106,7 +106,7 @@ WORKLOADS = [add_column, filter_and_group, blocks_beside_a_mean, stencil, spectr
 def named(workload, leaks, threads):
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(1, threads_per_worker=threads, **loopback) as cluster,
+        LocalCluster(n_workers=1, threads_per_worker=threads, **loopback) as cluster,
         Client(cluster) as client,
     ):
         mem = hm.Memnesia(client)

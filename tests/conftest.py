@@ -1,14 +1,17 @@
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
 
+import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.azure.emulator import local_azure  # noqa: F401
 from tests.browser import browser, page  # noqa: F401
 from tests.private_slurm import slurm  # noqa: F401
+from tests.support import variable_for
 
 pytest.register_assert_rewrite("tests.contract.suite")
 
@@ -34,6 +37,12 @@ SLOW_FIXTURES = {
     "start_lsf",
 }
 
+# These two timers are most of what an idle scheduler or worker costs.
+QUIET_DASK = {
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.worker.profile.enabled": False,
+}
+
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
@@ -42,10 +51,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would visit all that the tests have imported
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_environment(tmp_path_factory):
-    """Keep out of the user's cache, and find our commands when pytest is run by its path."""
+    """Keep out of the user's cache, find our commands however pytest is run, and idle cheaply."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-        yield
+        for key, value in QUIET_DASK.items():
+            patch.setenv(variable_for(key), str(value))
+        with dask.config.set(QUIET_DASK):
+            yield
+
+
+@pytest.fixture
+def dasks_defaults(monkeypatch):
+    """For processes that are to run just as a user's would."""
+    for key in QUIET_DASK:
+        monkeypatch.delenv(variable_for(key))

@@ -47,6 +47,11 @@ async def eventually(condition, timeout=PATIENCE):
     return value
 
 
+def variable_for(key):
+    """The environment variable that gives Dask a setting."""
+    return "DASK_" + key.upper().replace(".", "__").replace("-", "_")
+
+
 def need_program(*names, remedy):
     """The path of the first of ``names`` that exists. Skips without one, or fails in CI."""
     for name in filter(None, names):

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import PATIENCE, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dasks_defaults")]
 
 
 @contextmanager

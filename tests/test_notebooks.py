@@ -17,7 +17,7 @@ NOTEBOOKS = ROOT / "notebooks"
 
 
 @pytest.fixture(autouse=True)
-def _own_home(tmp_path, monkeypatch):
+def _own_home(tmp_path, monkeypatch, dasks_defaults):
     monkeypatch.setenv("HOME", str(tmp_path))
 
 

@@ -16,7 +16,7 @@ from dask_hpcmem.lsf.backend import LSFBackend
 from tests.azure.emulator import as_the_account
 from tests.loops.work import Witness
 from tests.private_slurm import SLURM
-from tests.support import PATIENCE, ROOT
+from tests.support import PATIENCE, ROOT, variable_for
 
 QUICK = {
     "batch.poll-interval": "0.2s",
@@ -42,9 +42,7 @@ def python(code, *, wait=True, **options):
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     for key, value in QUICK.items():
-        monkeypatch.setenv(
-            "DASK_HPCMEM__" + key.upper().replace(".", "__").replace("-", "_"), value
-        )
+        monkeypatch.setenv(variable_for(f"hpcmem.{key}"), value)
     with dask.config.set({f"hpcmem.{key}": value for key, value in QUICK.items()}):
         yield
     set_default_backend()

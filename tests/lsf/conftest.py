@@ -21,7 +21,6 @@ QUICK = {
     "hpcmem.batch.poll-interval": "0.4s",
     "hpcmem.batch.idle-poll-interval": "1s",
     "hpcmem.batch.retry-delay": "0.2s",
-    "distributed.worker.profile.enabled": False,
 }
 
 

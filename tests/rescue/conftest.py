@@ -32,7 +32,6 @@ class InProcess:
 async def site(tmp_path):
     # The workers share this process, so its size says nothing about any of them.
     settings = {f"distributed.worker.memory.{name}": False for name in ("spill", "pause")}
-    settings["distributed.worker.profile.enabled"] = False
     with dask.config.set(settings, temporary_directory=str(tmp_path)):
         async with AsyncExitStack() as stack:
             yield await InProcess(stack).start()

@@ -28,9 +28,16 @@ def rows(task: Task, rank: int) -> Iterator[schema.Row]:
     """A task's rows of `schema.TASK_LINES`."""
     span = {"key": task.key, "rank": rank, "start": task.start, "stop": task.stop}
     for line in task.lines:
-        # Outside the user's code, a task that has some is doing what was fused with it.
-        function = line.function or (operation_of(task.prefix) if line.call else function_of(task))
+        function = line.function or (
+            _rest_of(task) if line.call or line.exact else function_of(task)
+        )
         yield {**span, **line._asdict(), "function": function, "growth_mib": line.mib}
+
+
+def _rest_of(task: Task) -> str:
+    """What it does outside the user's code. Dask may have named it after the user's function."""
+    operation = operation_of(task.prefix)
+    return f"fused with {operation}" if operation == task.function else operation
 
 
 def heaviest(task_lines: pd.DataFrame) -> pd.DataFrame:

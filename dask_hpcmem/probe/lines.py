@@ -66,7 +66,7 @@ class LineTally:
         """Note a stack from the thread inside, which may have had to wait for the GIL."""
         if self._unconfirmed:
             self._settle(self._unconfirmed[1], confirmed=False)
-        self._unconfirmed = time, place if any(place) else self._nowhere
+        self._unconfirmed = time, place
 
     def spied(self, time: float, place: Place) -> None:
         """Note a stack that was taken from outside. It counts if the rise goes on."""
@@ -77,7 +77,8 @@ class LineTally:
         sizes = dict(self._held if running else self._most)
         waiting = self._waiting if running else self._most_waiting
         _, seen = self._unconfirmed or self._glimpse or (0.0, self._nowhere)
-        last, latest = self._heir(seen), next(reversed(self._held), self._nowhere)
+        last = self._heir(seen if any(seen) else self._nowhere)
+        latest = next(reversed(self._held), self._nowhere)
         guessed = latest if last == self._nowhere and latest.file else None  # no stack has come
         last = guessed or last
         sizes[last] = max(sizes.get(last, 0.0), self._held.get(last, 0.0) + waiting)
@@ -101,6 +102,8 @@ class LineTally:
     def _settle(self, place: Place, *, confirmed: bool) -> None:
         if confirmed:
             self._exact.add(place)
+        elif not any(place):  # the user's function may have taken the memory, and then returned
+            place = self._nowhere
         heir = place if confirmed and not self._spied else self._heir(place)
         self._credit(heir)
         if self._spied and place.function and not confirmed:

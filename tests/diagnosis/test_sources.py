@@ -1,5 +1,8 @@
 """Lines of a notebook, which only the client can name."""
 
+import pytest
+
+from dask_hpcmem.diagnosis.lines import rows
 from dask_hpcmem.diagnosis.sources import Sources
 from dask_hpcmem.probe.frames import Line
 from dask_hpcmem.probe.stacks import cell_of
@@ -37,3 +40,17 @@ def test_an_edited_cell_and_the_asking_line_are_known_live_and_from_what_is_jour
             ("Cell In[2]", 2, "return bytes(2)"),
             ("analysis.py", 9, "pairs.compute()"),
         ]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_seen", "function"),
+    [
+        ("detrend-1", True, "fused with detrend"),
+        ("merge-1", True, "merge"),
+        ("merge-1", False, "detrend"),
+    ],
+)
+def test_what_is_fused_with_a_function_does_not_take_its_name(key, is_seen, function):
+    at_the_asker = Line(None, "analysis.py", 9, None, "sst.compute()", is_seen, 40.0)
+    (row,) = rows(call(key, 2, at_the_asker)._replace(function="detrend"), rank=0)
+    assert row["function"] == function

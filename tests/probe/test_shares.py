@@ -78,6 +78,16 @@ def test_a_rise_that_no_stack_has_shown_goes_to_the_latest_line(unseen, exact):
     assert (line.line, line.exact, line.mib) == (42, exact, 100 + unseen)
 
 
+@pytest.mark.parametrize(("pause", "function"), [(0.001, None), (0.1, "load")])
+def test_memory_seen_rising_outside_the_users_function_is_not_its_own(pause, function):
+    tally = LineTally("load", {})
+    tally.move(50, 0.99, 1.0)
+    tally.seen(1.0, Place(None, None, None, None))
+    tally.move(1, 1.0 + pause, 1.001 + pause)
+    (line,) = tally.lines(running=False)
+    assert (line.function, line.mib) == (function, 51)
+
+
 def climb_slowly(tally, place, start):
     """As a long call does on a busy machine: a huge page now and then, never just after a stack."""
     for step in range(100):

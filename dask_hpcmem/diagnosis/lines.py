@@ -28,9 +28,8 @@ def rows(task: Task, rank: int) -> Iterator[schema.Row]:
     """A task's rows of `schema.TASK_LINES`."""
     span = {"key": task.key, "rank": rank, "start": task.start, "stop": task.stop}
     for line in task.lines:
-        function = line.function or (
-            _rest_of(task) if line.call or line.exact else function_of(task)
-        )
+        is_outside = line.call or line.exact
+        function = line.function or (_rest_of(task) if is_outside else function_of(task))
         yield {**span, **line._asdict(), "function": function, "growth_mib": line.mib}
 
 

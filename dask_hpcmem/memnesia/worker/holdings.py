@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
@@ -30,6 +31,8 @@ class Imports:
 
     def __init__(self) -> None:
         self._process = open_process(os.getpid())
+        # No sooner, since Dask may call a hook after its plugin's teardown.
+        weakref.finalize(self, self._process.close).atexit = False
         self._modules, self._heap = len(sys.modules), self._read_heap()
         self._mib = 0.0
 
@@ -46,10 +49,6 @@ class Imports:
         )
         self._modules, self._heap = modules, heap
         return round(self._mib)
-
-    def close(self) -> None:
-        """Release the descriptors."""
-        self._process.close()
 
     def _read_heap(self) -> float:
         rss, mapped = self._process.resident()

@@ -180,7 +180,6 @@ class WorkerHooks:
                 return
             del _Recording.by_run[recording.options["run"]]
         self._note_estimates()
-        recording.imports.close()
         try:
             await asyncio.to_thread(self._probe.close)
         except RuntimeError:  # Python is exiting, and starts no more threads

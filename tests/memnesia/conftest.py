@@ -20,9 +20,10 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 def local_client(config=(), **options):
     """A client of one single-threaded worker, which is not retried after a death."""
     options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": "2GiB", **options}
-    # Dask's profiler reads stacks and keeps frames, so here it stays on, as it is for users.
-    settings = {"scheduler.allowed-failures": 0, "worker.profile.enabled": True}
-    settings = {f"distributed.{name}": value for name, value in settings.items()}
+    settings = {
+        "distributed.scheduler.allowed-failures": 0,
+        "distributed.worker.profile.enabled": True,  # as for users, since it keeps frames alive
+    }
     with dask.config.set({**settings, **dict(config)}):
         cluster = LocalCluster(**LOOPBACK, **options)
     # LocalCluster ends a nanny that happens to have no worker this long after it lost one.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType
@@ -13,9 +13,11 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_hpcmem._dask.worker import result_in_memory
+from dask_hpcmem.units import MIB
 
 _MOST_PARTS, _MOST_PARTS_OF_ONE = 400, 40
 _MOST_RESULTS = 500
+_PLAIN = int, str, float
 
 
 class TaskCall:
@@ -27,37 +29,44 @@ class TaskCall:
         Is the same for the tasks that call the same functions.
     prefix
         As ``key_split`` gives it.
+    input_size
+        Of the results that it takes.
+    runs_in_thread
+        False for a coroutine, and for a task in an executor that is no thread pool.
     """
 
     def __init__(self, worker: Worker, key: Key) -> None:
-        self._worker, self._task = worker, worker.state.tasks[key]
-        self._spec: Any = self._task.run_spec
-        function = getattr(self._spec, "func", None)
-        self.prefix: str = self._task.prefix
+        task = worker.state.tasks[key]
+        spec: Any = task.run_spec
+        self._worker, self._task, self._spec = worker, task, spec
+        function = getattr(spec, "func", None)
+        self.prefix: str = task.prefix
         group = key[0] if type(key) is tuple else self.prefix
         # A script's function is unpickled anew for each task, with equal code.
         self.kind = group, function.__code__ if type(function) is FunctionType else id(function)
+        self.input_size = 0
+        for each in task.dependencies:
+            self.input_size += each.nbytes or 0
+        executor = task.annotations and task.annotations.get("executor")
+        self.runs_in_thread = not getattr(spec, "is_coro", False) and (
+            not executor or "ThreadPoolExecutor" in str(type(worker.executors.get(executor)))
+        )
 
-    def input_size(self) -> int:
-        size = 0
-        for each in self._task.dependencies:
-            size += each.nbytes or 0
-        return size
+    def is_direct(self) -> bool:
+        """False where the call is Dask's own, and so its `arguments` mean nothing to a user."""
+        return type(self._spec) is Task and not _is_defined_by_dask(self._spec.func)
 
     def inputs(self) -> Iterator[object]:
         """The results that it takes. One that is on disk is a `Spilled`."""
         return (self._result(each.key) for each in self._task.dependencies)
 
-    def arguments(self) -> tuple[list[object], dict[str, object]] | None:
-        """By position and by name; None where the call is Dask's own, or others are fused in."""
-        spec = self._spec
-        if type(spec) is not Task or _is_defined_by_dask(spec.func):
-            return None
-        positional, named = [], {}
+    def arguments(self) -> tuple[list[Any], dict[str, Any]] | None:
+        """By position and by name; None where other calls are fused in."""
+        spec, positional, named = self._spec, [], {}
         for each in spec.args:
             if type(each) is Task:
                 return None
-            positional.append(self._value(each))
+            positional.append(each if type(each) in _PLAIN else self._value(each))
         for name, each in spec.kwargs.items():
             if name[:1] != "_":
                 named[name] = self._value(each)
@@ -113,9 +122,12 @@ def _parts_of(part: Any) -> Any:
     return ()
 
 
-def held_size(worker: Worker) -> int:
-    """Of all its results, in memory or not."""
-    return worker.state.nbytes
+def held_size(workers: Iterable[Worker]) -> int:
+    """Of all their results, in memory or not."""
+    size = 0
+    for worker in workers:
+        size += worker.state.nbytes
+    return size
 
 
 def results_by_prefix(worker: Worker) -> dict[str, int]:
@@ -123,6 +135,8 @@ def results_by_prefix(worker: Worker) -> dict[str, int]:
 
     A running task keeps its inputs in memory, even those that Dask has spilled.
     """
+    if worker.state.nbytes < MIB:
+        return {}
     memory = getattr(worker.data, "fast", worker.data)
     step = len(memory) // _MOST_RESULTS + 1
     sizes: dict[str, int] = {}

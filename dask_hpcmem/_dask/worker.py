@@ -32,9 +32,9 @@ class _ActiveThreads(dict[int, Key]):
         return self._replaced[thread]
 
     def __setitem__(self, thread: int, key: Key) -> None:
-        dict.__setitem__(self, thread, key)
-        if hooks := self.hooks:
+        if hooks := self.hooks:  # first, or Dask's profiler would take the hook for the task
             hooks[0](key)
+        dict.__setitem__(self, thread, key)
 
     def __delitem__(self, thread: int) -> None:
         key = self.pop(thread)
@@ -43,22 +43,13 @@ class _ActiveThreads(dict[int, Key]):
 
 
 def hook_task_threads(worker: Worker, on_start: EdgeHook, on_stop: EdgeHook) -> Undo:
-    """Call the hooks, which must not raise, around each task for which `runs_in_thread`."""
+    """Call the hooks, which must not raise, around each task that runs in a thread."""
     if not isinstance(worker.active_threads, _ActiveThreads):
         worker.active_threads = _ActiveThreads(worker.active_threads)
     threads = worker.active_threads
     threads.hooks = on_start, on_stop
     # The dictionary stays, since running tasks hold it.
     return lambda: setattr(threads, "hooks", None)
-
-
-def runs_in_thread(worker: Worker, key: Key) -> bool:
-    """False for a coroutine, and for a task in an executor that is no thread pool."""
-    task = worker.state.tasks[key]
-    if getattr(task.run_spec, "is_coro", False):
-        return False
-    executor = task.annotations and task.annotations.get("executor")
-    return not executor or "ThreadPoolExecutor" in str(type(worker.executors.get(executor)))
 
 
 def running_keys(worker: Worker) -> list[Key]:

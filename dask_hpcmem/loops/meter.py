@@ -97,7 +97,9 @@ class Meter:
             chunk = Activity(
                 "chunk", "chunk", self._tag, slot=self.slot, thread=thread, ident=ident
             )
-            self._start = probe.client.start(chunk)
+            self._token, _, first = probe.client.start(chunk)
+            assert first
+            self._first = first
             self._probe, self._children = probe, probe.children
         self._started, self._origin, self._cpu = time.time(), time.monotonic(), own_cpu_seconds()
         self._caught_up = self._origin
@@ -141,7 +143,7 @@ class Meter:
         if probe is None:
             return Usage(*place)
         try:
-            first, last = self._start.edge, probe.client.stop(self._start.token)
+            first, last = self._first, probe.client.stop(self._token)
             if last.time - first.time > _BRIEF_SECONDS or last.cpu - first.cpu > _BRIEF_CPU_SECONDS:
                 probe.catch_up()
         finally:
@@ -161,7 +163,7 @@ class Meter:
             self.frame.shrink(4 * _MOST_SAMPLES, _MOST_ITEMS)
 
     def _since(self) -> float:
-        return self._start.edge.time if self._probe else 0.0
+        return self._first.time if self._probe else 0.0
 
     def _place(self) -> tuple[str, int, float, float]:
         return socket.gethostname(), os.getpid(), self._started, time.monotonic() - self._origin

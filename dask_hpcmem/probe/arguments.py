@@ -70,7 +70,7 @@ def listed(positional: Iterable[Any], named: dict[str, Any], depth: int = 2) -> 
             words.append(brief(value, depth))
             if len(words) > MOST_VALUES:
                 break
-    for name, value in islice(named.items(), MOST_VALUES + 1):
+    for name, value in islice(named.items(), MOST_VALUES + 1) if named else ():
         words.append(f"{name}={_named_value(name, value, depth)}")
     if len(words) > MOST_VALUES:
         words[MOST_VALUES:] = ["..."]

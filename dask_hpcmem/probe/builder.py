@@ -21,6 +21,7 @@ from dask_hpcmem.probe.messages import (
     NO_ITEM,
     Activity,
     Edge,
+    Enter,
     Message,
     Pass,
     Raised,
@@ -63,7 +64,8 @@ class FrameBuilder:
         self._ends: dict[int, Stop | Pass] = {}
         self._rest = Account()
         self._corrections: Corrections = {}
-        self._starts: dict[int, Start] = {}
+        self._starts: dict[int, Start | Enter] = {}
+        self._thread_faults: dict[int, int] = {}  # at each one's last stop
         self._level = self._level_children = self._level_time = 0.0
         self._spans: dict[int, Span] = {}
         self._spans_changed = False
@@ -147,17 +149,26 @@ class FrameBuilder:
     def start(self, start: Start) -> None:
         """Note that an activity began."""
         token, edge, activity = self._starts[start.token] = start
-        end = self._ends.get(token)
-        if type(end) is Pass:  # it has no part in anything, but its edge may show a spike before it
-            if edge.exact:
-                self._advance(edge)
-            return
         span = Span(activity, edge.time, self._advance(edge), self._corrections)
-        span.stop = end.time if end else span.stop
+        span.stop = end.time if (end := self._ends.get(token)) else span.stop
         for other in self._spans.values():
             span.meet(other)
             other.meet(span)
         self._spans[token], self._spans_changed = span, True
+
+    def enter(self, entry: Enter, next_look: Look | None) -> None:
+        """Note that a task began with nothing read. If it is slow after all, looks stand in."""
+        token, time, cpu, activity = self._starts[entry.token] = entry
+        if type(end := self._ends.get(token)) is not Pass:
+            # A fall around its start is likelier to have come before it, and a rise after.
+            rss = round((self._level - self._level_children) * MIB)
+            if next_look:
+                rss = min(rss, round((next_look.total - next_look.children) * MIB))
+            if type(end) is Stop:
+                rss = min(rss, end.edge.peak)
+            faults = self._thread_faults.get(activity.thread, 0)
+            edge = Edge(time, cpu, rss, rss, False, faults, self._edge_faults)
+            self.start(Start(token, edge, activity))
 
     def expect(self, messages: Iterable[Message]) -> None:
         """Learn of the ends among what is about to be noted."""
@@ -166,18 +177,15 @@ class FrameBuilder:
             self._spans[token].stop = self._ends[token].time
 
     def let_pass(self, end: Pass) -> None:
-        """Note that a task ended without taking any memory."""
-        if start := self._starts.pop(end.token, None):
-            _, edge, activity = start
-            if span := self._spans.pop(end.token, None):
-                self._spans_changed = True
-                self._leave(span, end.time)
-            others = [span.activity for span in self._spans.values() if not span.activity.minor]
-            mixed = bool(others) and any(each.prefix != activity.prefix for each in others)
-            rss = edge.rss / MIB
-            self._count_call(activity, 0.0, rss, shared=bool(others), mixed=mixed)
-            level = rss + self.children
-            self.frame.tasks.append(passed(activity, edge.time, end.time, level, bool(others)))
+        """Note that a task was over too soon to matter."""
+        if span := self._spans.pop(end.token, None):
+            self._spans_changed = True
+            self._leave(span, end.time)
+        if entry := self._starts.pop(end.token, None):
+            time, activity = entry.time, entry.activity
+            self.leak_finder.repeat(activity.prefix)
+            shared = bool(self._spans) and not all(s.activity.minor for s in self._spans.values())
+            self.frame.tasks.append(passed(activity, time, end.time, self._level, shared))
 
     def stop(self, stop: Stop) -> None:
         """Note that an activity ended."""
@@ -186,11 +194,12 @@ class FrameBuilder:
         freed = mib_of_faults(edge.all_faults - self._edge_faults) + self._edge_rss - edge.rss / MIB
         level = self._advance(edge)
         self._describe_moment()
-        span = self._spans.pop(stop.token, None)
-        if span is None:
+        span, start = self._spans.pop(stop.token, None), self._starts.pop(stop.token, None)
+        if span is None or type(start) is not Start:
             return
         self._spans_changed = True
-        _, first, activity = self._starts.pop(stop.token)
+        _, first, activity = start
+        self._thread_faults[activity.thread] = edge.faults
         self._leave(span, edge.time)
         if activity.slot is not None:
             self._end_item(span, edge.time, level)

@@ -21,7 +21,6 @@ from dask_hpcmem.probe.messages import (
     CLOSELY,
     FIRST_SLOT,
     FIRST_TICKET,
-    LONGEST_MESSAGE,
     PIPE_SIZE,
     STACKS_SENT,
     STACKS_WANTED,
@@ -30,6 +29,7 @@ from dask_hpcmem.probe.messages import (
     Channels,
     Close,
     Edge,
+    Enter,
     Message,
     Pass,
     ProbeSettings,
@@ -52,9 +52,11 @@ _PROGRAM = (
     f"from {PROBE_MARK} import main; main()"
 )
 _PR_SET_PTRACER = 0x59616D61
-_BRIEF = 0.002  # seconds; too few for a child process to do anything
 _START_TIMEOUT = 20.0
 _STOP_TIMEOUT = 3.0
+
+#: An activity's token, the time of its start, and what was read then, if anything.
+Started = tuple[int, float, Edge | None]
 
 
 class ProbeClient:
@@ -92,7 +94,7 @@ class ProbeClient:
         self._on_answer = on_answer
         self._on_problem = on_problem
         self._clock_offset = settings["clock_offset"]
-        self._memory = OwnMemory(reset_peak)
+        self._memory = OwnMemory(reset_peak, self._clock_offset)
         self.resets_peak = self._memory.resets
         self._shared_file = shared_memory("dask-hpcmem", 8 * (FIRST_SLOT + slots))
         self._shared = memoryview(mmap.mmap(self._shared_file, 0)).cast("q")
@@ -120,7 +122,7 @@ class ProbeClient:
         """Stop the probe, and wait for its last answer."""
         self._closing.set()
         with self._lock:
-            self._write(Close())
+            self._write(Close)
             self._disconnect()
         self._reader.join(_STOP_TIMEOUT)
         if self._process:
@@ -133,45 +135,56 @@ class ProbeClient:
         """The present on the run's axis."""
         return time.monotonic() + self._clock_offset
 
-    def start(self, activity: Activity) -> Start:
-        """Mark the start of an activity, in its own thread."""
+    def start(self, activity: Activity, *, quick: bool = False) -> Started:
+        """Mark the start of an activity, in its own thread.
+
+        Memory may not be read for one that is expected to be ``quick``, which costs far less.
+        """
         with self._lock:
-            start = Start(next(self._tokens), self._edge(), activity)
-            self._under_way[start.token] = activity
+            if self._lost_messages:
+                self._resync()
+            token, is_new = next(self._tokens), activity.thread not in self._threads
+            if quick and not (is_new or self.resets_peak or self._shared[CLOSELY]):
+                now, edge = time.monotonic() + self._clock_offset, None
+                self._write(Enter, token, now, time.thread_time(), activity[:])
+            else:
+                now = (edge := self._memory.read()).time
+                self._write(Start, token, edge[:], activity[:])
+            self._under_way[token] = activity
             self._shared[UNDER_WAY] += not activity.minor
-            self._write(start)
-            if activity.thread not in self._threads:  # the probe must begin to follow it
+            if is_new:  # the probe must begin to follow it
                 self._threads.add(activity.thread)
                 self._ring()
             if activity.has_users_code:
-                if start.edge.time > self._users_code_began + EXPECTED_FOR:  # the probe has relaxed
+                if now > self._users_code_began + EXPECTED_FOR:  # the probe has relaxed
                     self._ring()
-                self._users_code_began = start.edge.time
-        return start
+                self._users_code_began = now
+        return token, now, edge
 
     def stop(self, token: int) -> Edge:
         """Mark the end of an activity, in its own thread."""
         with self._lock:
             self._shared[UNDER_WAY] -= not self._under_way.pop(token).minor
-            edge = self._edge()
-            self._write(Stop(token, edge))
+            if self._lost_messages:
+                self._resync()
+            edge = self._memory.read()
+            self._write(Stop, token, edge[:])
         return edge
 
-    def let_pass(self, start: Start) -> bool:
-        """In place of `stop`, if the task can have taken no memory. That costs far less."""
-        now, edge = self.now(), start.edge
-        if now > edge.time + _BRIEF or not self._memory.is_untouched_since(edge.all_faults):
+    def let_pass(self, token: int, deadline: float) -> bool:
+        """In place of `stop` for a quick task, unless it is past the ``deadline``."""
+        if (now := time.monotonic() + self._clock_offset) > deadline:
             return False
         with self._lock:
-            del self._under_way[start.token]
+            del self._under_way[token]
             self._shared[UNDER_WAY] -= 1
-            self._write(Pass(start.token, now))
+            self._write(Pass, token, now)
         return True
 
     def send(self, message: Message, *, at_once: bool = False) -> None:
         """Send any other message. The probe reads it within 0.4 s, or else ``at_once``."""
         with self._lock:
-            self._write(message)
+            self._write(type(message), *message)
             if at_once:
                 self._ring()
 
@@ -189,34 +202,25 @@ class ProbeClient:
     def _send_stacks(self) -> None:
         now, frames = self.now(), sys._current_frames()
         seen = [
-            Seen(token, now, place_of(taking_entries_of(frames.get(activity.ident))))
+            (token, place_of(taking_entries_of(frames.get(activity.ident))))
             for token, activity in self._under_way.copy().items()
             if activity.ident
         ]
         del frames  # which would keep alive what a function that returns lets go
-        for message in seen:
-            self.send(message)
+        with self._lock:
+            for token, place in seen:
+                self._write(Seen, token, now, place[:])
         self._shared[STACKS_SENT] += 1
-
-    def _edge(self) -> Edge:
-        if self._lost_messages:
-            self._resync()
-        # The time first: after the reading, this thread may wait long for the GIL.
-        now = self.now()
-        return Edge(now, time.thread_time(), *self._memory.read())
 
     def _resync(self) -> None:
         self._lost_messages = False
-        edge = self._edge()._replace(exact=False)
-        self._write(Resync())
+        edge = self._memory.read()._replace(exact=False)
+        self._write(Resync)
         for token, activity in self._under_way.items():
-            self._write(Start(token, edge, activity._replace(late=True)))
+            self._write(Start, token, edge[:], activity._replace(late=True)[:])
 
-    def _write(self, message: Message) -> None:
-        data = pack(message)
-        if len(data) > LONGEST_MESSAGE and isinstance(message, Start):
-            bare = message.activity._replace(function=None, arguments=None, file=None)
-            data = pack(message._replace(activity=bare))
+    def _write(self, kind: type[Message], *fields: object) -> None:
+        data = pack(kind, fields)
         if self._messages >= 0:
             try:
                 os.write(self._messages, data)
@@ -314,7 +318,7 @@ class ProbeClient:
             self._disconnect()
         else:
             self._resync()
-            self._write(Request(FIRST_TICKET, 100))
+            self._write(Request, FIRST_TICKET, 100)
 
     def _disconnect(self) -> None:
         if self._messages >= 0:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 #: Up to this coarseness a probe finds a spike's line, and the top of one that holds the GIL.
 FINDS_LINES = 2
-_COARSEST = 10
+_COARSEST = 25
 
-#: For so many seconds after the user's code has run, or tasks have overlapped, more is expected.
-EXPECTED_FOR = 0.4
+#: For so many seconds after the user's code has run, more is expected.
+EXPECTED_FOR = 0.15
+_OVERLAP_EXPECTED_FOR = 0.4
 
 # What a process can take between two looks must not carry it to its limit.
 _ROOM_MIB_PER_STEP = 64
@@ -40,7 +41,7 @@ class Coarseness:
     def at(self, time: float) -> float:
         """While tasks run. It is at least 1."""
         has_lines = time < self.users_code + EXPECTED_FOR
-        if time < self.overlap + EXPECTED_FOR:
+        if time < self.overlap + _OVERLAP_EXPECTED_FOR:
             wanted = FINDS_LINES if has_lines else _COARSEST
         else:
             wanted = 1 if has_lines else FINDS_LINES

@@ -66,7 +66,7 @@ class _Prefix:
 
     def __init__(self) -> None:
         self.calls = 0
-        self.kept = 0.0
+        self.kept = self.last_kept = 0.0
         self._mixed_calls = 0
         self._overlapped = self._is_users = False
         self._points: list[_Point] = []
@@ -91,6 +91,7 @@ class _Prefix:
                 self._stride *= 2
         self.calls += 1
         self.kept += call.kept
+        self.last_kept = call.kept
         self._mixed_calls += call.mixed
         self._overlapped |= call.overlapped
         self._is_users |= call.is_users
@@ -149,6 +150,12 @@ class LeakFinder:
             del self._prefixes[next(iter(self._prefixes))]
         if len(self._awaited) > _MOST_AWAITED_RESULTS:
             self._awaited.popitem(last=False)
+
+    def repeat(self, prefix: str) -> None:
+        """Count a quick call that was not measured, as one like the last that was."""
+        if history := self._prefixes.get(prefix):
+            history.calls += 1
+            history.kept += history.last_kept if abs(history.last_kept) < 1 else 0.0
 
     def result(self, key: str, size: float) -> None:
         """Allow for a call's result, which Dask holds."""

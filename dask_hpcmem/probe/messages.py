@@ -11,7 +11,7 @@ from dask_hpcmem.probe.frames import Header, Holdings, Place, State
 PIPE_SIZE = 2**20
 #: A message must fit into one atomic write to a pipe, of 4 KiB, at up to 4 bytes a character.
 LONGEST_KEY, LONGEST_NAME = 600, 150
-LONGEST_MESSAGE = 4096
+_LONGEST_MESSAGE = 4096 - 2
 #: The ticket with which a client learns that its probe is up. Others come after it.
 FIRST_TICKET = 1
 #: The position of a chunk that is at none of its items.
@@ -88,6 +88,11 @@ class Start(NamedTuple):
     edge: Edge
     activity: Activity
 
+    @property
+    def time(self) -> float:
+        """That of its edge."""
+        return self.edge.time
+
 
 class Stop(NamedTuple):
     """The activity that began with this token has ended."""
@@ -101,8 +106,17 @@ class Stop(NamedTuple):
         return self.edge.time
 
 
+class Enter(NamedTuple):
+    """In place of a `Start`, with no memory read: the task is expected to be quick."""
+
+    token: int
+    time: float
+    cpu: float
+    activity: Activity
+
+
 class Pass(NamedTuple):
-    """In place of a `Stop`: the task was brief, and its process touched no new memory meanwhile."""
+    """In place of a `Stop`: the task that entered with this token was as quick as expected."""
 
     token: int
     time: float
@@ -168,24 +182,19 @@ class Close(NamedTuple):
     """The recording ends in good order."""
 
 
-_OfActivities = Start | Stop | Pass | Seen | Result | Raised
+_OfActivities = Start | Stop | Enter | Pass | Seen | Result | Raised
 Message = _OfActivities | Holding | Estimate | SetState | Resync | Request | Close
 _KINDS = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
-def pack(message: Message) -> bytes:
-    """A message as bytes, after its length."""
-    # marshal takes only plain tuples, and is several times as fast as pickle or JSON here.
-    if type(message) is Start:
-        fields: tuple[Any, ...] = message.token, message.edge[:], message.activity[:]
-    elif type(message) is Stop:
-        fields = message.token, message.edge[:]
-    elif type(message) is Seen:
-        fields = message.token, message.time, message.place[:]
-    else:
-        fields = message[:]
-    data = marshal.dumps((_NUMBERS[type(message)], fields), 2)  # later versions look for repeats
+def pack(kind: type[Message], fields: tuple[Any, ...]) -> bytes:
+    """A message as bytes, after its length. Its fields must be plain: ``edge[:]`` for an `Edge`."""
+    # marshal is several times as fast as pickle or JSON here. Later versions look for repeats.
+    data = marshal.dumps((_NUMBERS[kind], fields), 2)
+    if len(data) > _LONGEST_MESSAGE and kind in (Start, Enter):
+        bare = Activity(*fields[-1])._replace(function=None, arguments=None, file=None)
+        data = marshal.dumps((_NUMBERS[kind], (*fields[:-1], bare[:])), 2)
     return len(data).to_bytes(2, "little") + data
 
 
@@ -201,6 +210,8 @@ def unpack(data: bytes) -> Iterator[Message]:
             yield Start(fields[0], Edge(*fields[1]), Activity(*fields[2]))
         elif kind is Stop:
             yield Stop(fields[0], Edge(*fields[1]))
+        elif kind is Enter:
+            yield Enter(fields[0], fields[1], fields[2], Activity(*fields[3]))
         elif kind is Seen:
             yield Seen(fields[0], fields[1], Place(*fields[2]))
         else:

@@ -10,8 +10,11 @@ import mmap
 import os
 import re
 import resource
+import time
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
+
+from dask_hpcmem.probe.messages import Edge
 
 PROC = "/proc"
 #: What the command line of a probe holds.
@@ -229,14 +232,17 @@ class OwnMemory:
         Whether each reading drops the kernel's high-water mark: that was asked for, and it works.
     """
 
-    def __init__(self, reset_peak: bool) -> None:
+    def __init__(self, reset_peak: bool, clock_offset: float = 0.0) -> None:
+        self._clock_offset = clock_offset
         self._process = open_process(os.getpid())
         self.resets = reset_peak and self._process.reset_peak()
         self._has_mark = has_procfs()
         self._mark, self._faults = self._process.status().peak, 0
 
-    def read(self) -> tuple[int, int, bool, int, int]:
-        """The fields of an `Edge`, from its ``rss`` on."""
+    def read(self) -> Edge:
+        """In the task's own thread."""
+        # The time first: after the reading, this thread may wait long for the GIL.
+        now, cpu = time.monotonic() + self._clock_offset, time.thread_time()
         own_faults = resource.getrusage(_THIS_THREAD).ru_minflt
         usage = resource.getrusage(resource.RUSAGE_SELF)
         before, self._faults = self._faults, usage.ru_minflt + usage.ru_majflt
@@ -251,12 +257,8 @@ class OwnMemory:
         self._mark = mark
         if self.resets and mark > rss + _NEGLIGIBLE_SPIKE and self._process.reset_peak():
             self._mark = rss
-        return rss, mark if has_risen else rss, has_risen or self.resets, own_faults, self._faults
-
-    def is_untouched_since(self, faults: int) -> bool:
-        """Whether the process still has so many page faults, and so cannot have grown."""
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        return usage.ru_minflt + usage.ru_majflt == faults
+        peak = mark if has_risen else rss
+        return Edge(now, cpu, rss, peak, has_risen or self.resets, own_faults, self._faults)
 
     def close(self) -> None:
         """Release the descriptors."""

@@ -18,7 +18,7 @@ INTERVAL = 0.004
 _CALM_INTERVAL = 0.01
 _CALM_AFTER = 1.0  # seconds without a rise
 
-_SHORTEST_GAP, _LONGEST_GAP = 0.0005, 0.04
+_SHORTEST_GAP, _LONGEST_GAP = 0.0005, 0.1
 _TOLERANCE = 3 * MIB  # how far memory may climb between two looks
 # A climb may have begun late in the gap before its first look, and so be steeper than it seems.
 _FIRST_RISE_FACTOR = 3

@@ -26,6 +26,7 @@ from dask_hpcmem.probe.messages import (
     UNDER_WAY,
     Channels,
     Close,
+    Enter,
     Estimate,
     Holding,
     Message,
@@ -163,8 +164,7 @@ class Probe:
 
     def _next_step(self) -> float:
         """Soon only while the journal may have to say what was running at a kill."""
-        is_running = self._shared[UNDER_WAY] or self._builder.is_busy
-        return self._step_due if is_running else self._last_due_step + _LONGEST_STEP
+        return self._step_due if self._builder.is_busy else self._last_due_step + _LONGEST_STEP
 
     def _look(self, *, thorough: bool) -> Look | None:
         under_way, positions = self._shared[UNDER_WAY], self._positions.tobytes()
@@ -206,7 +206,7 @@ class Probe:
         self._busy = False
         builder.expect(messages)
         for message in messages:
-            if type(message) is Start or type(message) is Stop:
+            if type(message) is Enter or type(message) is Start or type(message) is Stop:
                 self._handle_edge(message)
             elif type(message) is Pass:
                 builder.let_pass(message)
@@ -252,19 +252,22 @@ class Probe:
             while spied and spied[0].time <= look.time:
                 self._builder.spied(spied.popleft())
 
-    def _handle_edge(self, message: Start | Stop) -> None:
+    def _handle_edge(self, message: Enter | Start | Stop) -> None:
         looks, builder = self._looks, self._builder
-        self._catch_up(message.edge.time)
+        self._catch_up(message.time)
         if looks:  # a child that has just ended was not the next task's
             builder.children = min(builder.children, looks[0].children)
             builder.causes = looks[0].causes
+        self._busy = True  # more are likely to follow
+        if isinstance(message, Stop):
+            builder.stop(message)
+            return
         if isinstance(message, Start):
             builder.start(message)
-            if message.activity.has_users_code:  # it may be over before this step is
-                self._coarseness.users_code = message.edge.time
         else:
-            builder.stop(message)
-        self._busy = True  # more are likely to follow
+            builder.enter(message, looks[0] if looks else None)
+        if message.activity.has_users_code:  # it may be over before this step is
+            self._coarseness.users_code = message.time
 
     def _handle(self, message: Message) -> None:
         builder = self._builder

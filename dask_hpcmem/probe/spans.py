@@ -166,7 +166,7 @@ class Span(Account):
 
 
 def passed(activity: Activity, start: float, stop: float, level: float, shared: bool) -> Task:
-    """The row of a task that took no memory, and so needed no `Span`."""
+    """The row of a task that was too quick to be measured, and so needed no `Span`."""
     return Task(
         activity.key,
         activity.prefix,
@@ -178,7 +178,7 @@ def passed(activity: Activity, start: float, stop: float, level: float, shared: 
         0.0,
         shared,
         activity.function,
-        activity.arguments if (activity.input_mib or 0) >= _HEAVY_MIB else None,
+        None,
         activity.input_mib,
         None if activity.input_mib is None else 0.0,
     )

@@ -48,7 +48,8 @@ def test_coarseness_stretches_every_gap_alike(looks, coarseness, steady, climbin
         (9.9, 0, 200, 1),
         (9.9, 9.9, 200, 2),
         (0, 0, 200, 2),
-        (0, 9.9, 200, 10),
+        (0, 9.9, -1000, 25),
+        (0, 9.9, 360, 10),
         (0, 9.9, 744, 4),
         (0, 9.9, 950, 1),
         (0, 9.9, 1100, 1),
@@ -64,7 +65,7 @@ def test_looks_are_seldom_only_with_no_line_to_find_and_room_to_spare(
 
 
 @pytest.mark.parametrize(
-    ("level_mib", "closely", "expected"), [(200, False, 10), (872, False, 2), (200, True, 1)]
+    ("level_mib", "closely", "expected"), [(360, False, 10), (872, False, 2), (200, True, 1)]
 )
 def test_an_idle_process_is_looked_at_as_seldom_as_its_room_allows(level_mib, closely, expected):
     coarseness = Coarseness(limit_mib=1000)

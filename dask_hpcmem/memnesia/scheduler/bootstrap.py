@@ -25,7 +25,7 @@ def pickled_worker_plugin(options: RunOptions) -> bytes:
                 from dask_hpcmem.memnesia.worker.hooks import WorkerHooks
 
                 self.hooks = WorkerHooks(worker, options)
-                self.transition = self.hooks.transition  # type: ignore[method-assign]
+                self.transition = self.hooks.tasks.transition  # type: ignore[method-assign]
                 await self.hooks.start()
             except Exception as error:
                 text = f"The memory of worker {worker.name} is not recorded: {error!r}."

@@ -4,10 +4,11 @@ There are two workloads: no-op tasks, and a merge of Parquet files with a skewed
 that of the client, the scheduler, the nannies, the workers, the probes and py-spy together.
 
 On a shared machine the same work can take a quarter more CPU from one minute to the next. So each
-round starts two fresh clusters, one with no plugin, and lets them run in turns of a fifth of a
-second while the other is stopped. A round of no plugin against no plugin shows the noise that is
-left. The clock runs on while a cluster is stopped, so periodic work weighs up to twice as much as
-it would in an unbroken run.
+round starts two fresh clusters, one with no plugin, and lets them run in turns while the other is
+stopped. A round of no plugin against no plugin shows the noise that is left.
+
+The clock runs on while a cluster is stopped, and all its timers fire as it resumes. Short turns
+have less noise, but make periodic work weigh up to twice as much as in an unbroken run.
 
     pip install memray
     python benchmarks/plugin_cost.py
@@ -22,7 +23,6 @@ import logging
 import os
 import select
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -36,7 +36,7 @@ from distributed import Client, LocalCluster, wait
 
 import dask_hpcmem as hm
 
-TURN, LONGEST_ROUND = 0.2, 240  # seconds
+LONGEST_ROUND = 150  # seconds
 
 
 def noop(_):
@@ -148,7 +148,7 @@ def ready_and_stopped(*arguments):
                     sys.exit(log.read())
 
 
-def in_turns(kinds, *arguments):
+def in_turns(turn, kinds, *arguments):
     """The CPU seconds of each kind's trial: in all, and of its probes."""
     with contextlib.ExitStack() as stack:
         trials = [stack.enter_context(ready_and_stopped(kind, *arguments)) for kind in kinds]
@@ -161,35 +161,37 @@ def in_turns(kinds, *arguments):
                 raise TimeoutError
             for process in running:
                 os.killpg(process.pid, signal.SIGCONT)
-                if select.select([process.stdout], [], [], TURN)[0]:
+                if select.select([process.stdout], [], [], turn)[0]:
                     costs[process] = json.loads(process.stdout.readline())
                 os.killpg(process.pid, signal.SIGSTOP)
         return [costs[process] for process in trials]
 
 
-def compare(kind, workload, tables, rounds):
+def compare(kind, workload, tables, rounds, turn):
     ratios, shares = [], []
     for number in range(rounds):
         order = -1 if number % 2 else 1
         try:
-            costs = in_turns(["no plugin", kind][::order], workload, tables)
+            costs = in_turns(turn, ["no plugin", kind][::order], workload, tables)
         except TimeoutError:
             print(f"A round took over {LONGEST_ROUND} s, and is left out.", flush=True)
             continue
         (bare, _), (cost, probes) = costs[::order]
         ratios.append(cost / bare)
         shares.append(probes / bare)
+    error = np.std(ratios, ddof=1) / len(ratios) ** 0.5
     print(
-        f"{workload:10} {kind:9} {statistics.median(ratios):.3f} of no plugin's {bare:.0f} s "
-        f"({min(ratios):.3f} to {max(ratios):.3f}); the probes are {statistics.median(shares):.3f}"
-        f"; load {os.getloadavg()[0]:.1f}",
+        f"{workload:10} {kind:9} {np.mean(ratios):.3f} ± {error:.3f} of no plugin's {bare:.0f} s "
+        f"({len(ratios)} rounds, {min(ratios):.3f} to {max(ratios):.3f}); "
+        f"the probes are {np.mean(shares):.3f}; load {os.getloadavg()[0]:.1f}",
         flush=True,
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--turn", type=float, default=1.0, help="seconds")
     kinds = ["no plugin", "memnesia", "memray"]
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
@@ -204,7 +206,7 @@ def main():
         write_tables(tables)
         for workload in options.workloads:
             for kind in options.kinds:
-                compare(kind, workload, tables, options.rounds)
+                compare(kind, workload, tables, options.rounds, options.turn)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class Meter:
             chunk = Activity(
                 "chunk", "chunk", self._tag, slot=self.slot, thread=thread, ident=ident
             )
-            self._token, _, first = probe.client.start(chunk)
+            self._token, _, _, first = probe.client.start(chunk)
             assert first
             self._first = first
             self._probe, self._children = probe, probe.children

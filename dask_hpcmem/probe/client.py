@@ -55,8 +55,10 @@ _PR_SET_PTRACER = 0x59616D61
 _START_TIMEOUT = 20.0
 _STOP_TIMEOUT = 3.0
 
-#: An activity's token, the time of its start, and what was read then, if anything.
-Started = tuple[int, float, Edge | None]
+#: The seconds in which a task can take no memory to speak of.
+QUICK = 0.001
+#: An activity's token, then the time, its thread's CPU time and what was read, if anything.
+Started = tuple[int, float, float, Edge | None]
 
 
 class ProbeClient:
@@ -145,10 +147,11 @@ class ProbeClient:
                 self._resync()
             token, is_new = next(self._tokens), activity.thread not in self._threads
             if quick and not (is_new or self.resets_peak or self._shared[CLOSELY]):
-                now, edge = time.monotonic() + self._clock_offset, None
-                self._write(Enter, token, now, time.thread_time(), activity[:])
+                now, cpu, edge = time.monotonic() + self._clock_offset, time.thread_time(), None
+                self._write(Enter, token, now, cpu, activity[:])
             else:
-                now = (edge := self._memory.read()).time
+                edge = self._memory.read()
+                now, cpu = edge.time, edge.cpu
                 self._write(Start, token, edge[:], activity[:])
             self._under_way[token] = activity
             self._shared[UNDER_WAY] += not activity.minor
@@ -159,7 +162,7 @@ class ProbeClient:
                 if now > self._users_code_began + EXPECTED_FOR:  # the probe has relaxed
                     self._ring()
                 self._users_code_began = now
-        return token, now, edge
+        return token, now, cpu, edge
 
     def stop(self, token: int) -> Edge:
         """Mark the end of an activity, in its own thread."""
@@ -171,9 +174,10 @@ class ProbeClient:
             self._write(Stop, token, edge[:])
         return edge
 
-    def let_pass(self, token: int, deadline: float) -> bool:
-        """In place of `stop` for a quick task, unless it is past the ``deadline``."""
-        if (now := time.monotonic() + self._clock_offset) > deadline:
+    def let_pass(self, started: Started) -> bool:
+        """In place of `stop`, if a task was as quick as expected."""
+        token, began, _, edge = started
+        if edge or (now := time.monotonic() + self._clock_offset) > began + QUICK:
             return False
         with self._lock:
             del self._under_way[token]

@@ -22,8 +22,8 @@ from dask_hpcmem.diagnosis.sizing import MEMORY_ERROR, error_type, refused_mib
 from dask_hpcmem.memnesia.worker.calls import UNDESCRIBED, Calls, Description
 from dask_hpcmem.memnesia.worker.footprint import footprint
 from dask_hpcmem.memnesia.worker.holdings import HoldingsMeter
-from dask_hpcmem.probe.client import ProbeClient, Started
-from dask_hpcmem.probe.messages import LONGEST_KEY, LONGEST_NAME, Activity, Edge, Raised, Result
+from dask_hpcmem.probe.client import QUICK, ProbeClient, Started
+from dask_hpcmem.probe.messages import LONGEST_KEY, LONGEST_NAME, Activity, Raised, Result
 from dask_hpcmem.units import MIB
 
 _NOTABLE_GROWTH = 32 * 2**10
@@ -33,7 +33,8 @@ _STILL_RUNNING = frozenset(("executing", "long-running", "cancelled", "resumed")
 # Reading memory costs as much as a quick task. So once a streak of a prefix's calls have been quick
 # and taken next to nothing, only one in as many is read, until one is not.
 _STREAK = 16
-_QUICK_SECONDS, _QUICK_FAULTS = 0.001, 4
+_QUICK_FAULTS = 4
+_QUICK_WITH_WAITS = 0.05  # seconds, as for the GIL
 _MOST_STREAKS = 1000
 
 
@@ -113,24 +114,25 @@ class TaskHooks:
     def _stopped(self, key: Key) -> None:
         try:
             if key in self._under_way:
-                prefix, (token, began, first) = self._under_way.pop(key)
-                is_quick = not first and self._probe.let_pass(token, began + _QUICK_SECONDS)
-                if is_quick or self._measure(key, first, self._probe.stop(token)):
+                prefix, started = self._under_way.pop(key)
+                if self._probe.let_pass(started) or self._measure(key, started):
                     self._streaks[prefix] = self._streaks.get(prefix, 0) + 1
                 else:
                     self._streaks.pop(prefix, None)
         except Exception as error:
             self._on_error(error)
 
-    def _measure(self, key: Key, first: Edge | None, last: Edge) -> bool:
-        """Note how much a task has grown, at the most. Says whether it was quick."""
+    def _measure(self, key: Key, started: Started) -> bool:
+        """Stop a task and note how much it has grown, at the most. Says whether it was quick."""
+        token, began, cpu, first = started
+        last = self._probe.stop(token)
         if (grown := last.rss - (first.rss if first else 0)) > _NOTABLE_GROWTH:
             self._grown[key] = grown
         if len(self._streaks) > _MOST_STREAKS:
             self._streaks.clear()
-        if first is None or last.time > first.time + _QUICK_SECONDS:
-            return False
-        return last.faults - first.faults <= _QUICK_FAULTS and grown < MIB  # a huge page is more
+        # One fault can bring a huge page, and a library's threads have faults of their own.
+        is_light = not first or (last.faults - first.faults <= _QUICK_FAULTS and grown < MIB)
+        return is_light and last.cpu < cpu + QUICK and last.time < began + _QUICK_WITH_WAITS
 
     def _note_error(self, key: Key) -> None:
         name, message = internals.error_name(self._worker, key), ""
@@ -161,7 +163,7 @@ class TaskHooks:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
             name, thread = f"{direction} {first}{more}", get_native_id()
             transfer = Activity(name, direction, self._name, minor=size < MIB, thread=thread)
-            token, _, _ = self._probe.start(transfer)
+            token, *_ = self._probe.start(transfer)
         except Exception as error:
             self._on_error(error)
         try:

@@ -208,8 +208,7 @@ class FrameBuilder:
             if span.growth < _NOTABLE_TRANSFER_MIB or (activity.minor and span.shared):
                 return
         elif activity.ident or not span.mixed:
-            kept = span.kept(edge.faults - first.faults, freed) if span.mixed else span.even_share
-            self._count_call(activity, kept, self._edge_rss, shared=span.shared, mixed=span.mixed)
+            self._count_call(span, edge.faults - first.faults, freed)
         brief = not activity.late and edge.cpu - first.cpu < _TOO_LITTLE_CPU_FOR_A_SPIKE
         measured = span.exact or span.looks > 0 or brief
         self.frame.tasks.append(span.ended(edge.time, level, measured=measured))
@@ -273,14 +272,21 @@ class FrameBuilder:
             name = span.activity.function or ("" if prefix in TRANSFERS else operation_of(prefix))
             self.moments.leftovers.leave(span.key, name, span.held)
 
-    def _count_call(
-        self, task: Activity, kept: float, rss: float, *, shared: bool, mixed: bool
-    ) -> None:
+    def _count_call(self, span: Span, faults: int, freed: float) -> None:
+        task = span.activity
         # Dask's own operations fill buffers and Arrow's pools, which only looks like a leak.
         if task.function or not is_dasks_own(task.prefix):
-            held = self.moments.held_by_dask + sum([span.held for span in self._spans.values()])
-            is_users = task.has_users_code
-            call = Call(task.key, task.prefix, kept, rss, shared or mixed, mixed, held, is_users)
+            call = Call(
+                task.key,
+                task.prefix,
+                kept=span.kept(faults, freed) if span.mixed else span.even_share,
+                rss=self._edge_rss,
+                overlapped=span.shared or span.mixed,
+                mixed=span.mixed,
+                accounted=self.moments.held_by_dask + sum(s.held for s in self._spans.values()),
+                is_users=task.has_users_code,
+                touched=mib_of_faults(faults),
+            )
             self.leak_finder.call(call)
 
     def _end_item(self, span: Span, time: float, level: float) -> None:

@@ -44,6 +44,7 @@ class Call(NamedTuple):
     mixed: bool = False  # with a task of another prefix
     accounted: float = 0.0  # the part of `rss` that Dask and the running tasks hold
     is_users: bool = False  # it ran the user's own code
+    touched: float = 0.0  # the new pages of its thread
 
 
 class _Point(NamedTuple):
@@ -66,7 +67,7 @@ class _Prefix:
 
     def __init__(self) -> None:
         self.calls = 0
-        self.kept = self.last_kept = 0.0
+        self.kept = self.last_touched = 0.0
         self._mixed_calls = 0
         self._overlapped = self._is_users = False
         self._points: list[_Point] = []
@@ -91,7 +92,7 @@ class _Prefix:
                 self._stride *= 2
         self.calls += 1
         self.kept += call.kept
-        self.last_kept = call.kept
+        self.last_touched = call.touched
         self._mixed_calls += call.mixed
         self._overlapped |= call.overlapped
         self._is_users |= call.is_users
@@ -152,10 +153,13 @@ class LeakFinder:
             self._awaited.popitem(last=False)
 
     def repeat(self, prefix: str) -> None:
-        """Count a quick call that was not measured, as one like the last that was."""
+        """Count a quick call that was not measured, as keeping what the last that was touched.
+
+        RSS moves in steps that are too coarse for such a sample.
+        """
         if history := self._prefixes.get(prefix):
             history.calls += 1
-            history.kept += history.last_kept if abs(history.last_kept) < 1 else 0.0
+            history.kept += min(history.last_touched, _LEAST_MIB_PER_CALL)
 
     def result(self, key: str, size: float) -> None:
         """Allow for a call's result, which Dask holds."""

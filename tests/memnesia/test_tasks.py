@@ -2,6 +2,7 @@ import asyncio
 import os
 import resource
 import time
+from unittest.mock import Mock
 
 import dask.bag
 import pytest
@@ -135,9 +136,51 @@ def test_quick_tasks_each_get_a_real_figure(client, mem):
     assert mem.prefixes().calls.tolist() == [1000]
 
 
+def count_readings(client):
+    """Have the workers count how often they read their own memory. Returns what gives the count."""
+
+    def begin(dask_worker):
+        memory = dask_worker.plugins["memnesia"].hooks._probe._memory
+        memory.read = Mock(wraps=memory.read)
+
+    def count(dask_worker):
+        return dask_worker.plugins["memnesia"].hooks._probe._memory.read.call_count
+
+    client.run(begin)
+    return lambda: sum(client.run(count).values())
+
+
+def test_memory_is_seldom_read_for_tasks_that_have_proved_quick_but_always_in_a_profile(
+    client, mem
+):
+    readings = count_readings(client)
+    wait(client.map(noop, range(400), workers=[0], pure=False))
+    assert (before := readings()) < 400
+    with mem.profile():
+        wait(client.map(noop, range(100), workers=[0], pure=False))
+    assert readings() - before == 200
+    tasks = mem.tasks()
+    assert tasks.key.nunique() == 500
+    assert set(tasks.function) == {"noop"}
+    assert tasks.growth_mib.max(skipna=False) < SHARP
+
+
+def test_a_heavy_call_after_many_quick_ones_has_its_figure_arguments_and_line(client, mem):
+    def take(mib):
+        return mib and workloads.plateau(mib)
+
+    for round_ in range(3):  # at least two of the heavy calls begin with no reading
+        wait(client.map(take, [0] * (40 + round_), workers=[0], pure=False))
+        heavy = client.submit(take, 150, workers=[0], pure=False)
+        wait(heavy)
+        found = row(mem, heavy)
+        assert (found.growth_mib, found.arguments) == (pytest.approx(150, abs=SHARP), "150")
+    assert mem.lines().source[0] == 'return b"x" * int(mib * 2**20)'
+
+
 def test_a_quick_task_that_takes_nothing_has_a_whole_row(client, mem):
     large = client.submit(workloads.fill, 40, workers=[0])
-    for _ in range(50):  # a few of them will touch a new page
+    for _ in range(50):
         client.submit(noop, large, workers=[0], pure=False).result()
     tasks = mem.tasks().query("prefix == 'noop'")
     assert len(tasks) == 50

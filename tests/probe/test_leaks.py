@@ -48,6 +48,17 @@ def test_caches_results_and_bookkeeping_are_not(changes, options):
     assert leaks(changes, **options) == {}
 
 
+def test_quick_calls_that_were_not_measured_keep_what_the_last_that_was_touched():
+    finder = LeakFinder()
+    for call in range(1000):
+        finder.call(
+            Call(f"f-{call}", "f", 0.25 * (call % 25 == 0), 100 + 0.16 * call, touched=0.01)
+        )
+        for _ in range(15):
+            finder.repeat("f")
+    assert finder.leaks() == {"f": (pytest.approx(0.01, abs=0.001), 16_000)}
+
+
 def test_the_temporaries_of_overlapping_calls_are_not():
     for seed in range(200):
         dice = random.Random(seed)

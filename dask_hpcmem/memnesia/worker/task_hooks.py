@@ -34,7 +34,7 @@ _STILL_RUNNING = frozenset(("executing", "long-running", "cancelled", "resumed")
 # and taken next to nothing, only one in as many is read, until one is not.
 _STREAK = 16
 _QUICK_FAULTS = 4
-_QUICK_WITH_WAITS = 0.05  # seconds, as for the GIL
+_QUICK_WITH_WAITS = 0.02  # seconds, as for the GIL
 _MOST_STREAKS = 1000
 
 
@@ -126,13 +126,18 @@ class TaskHooks:
         """Stop a task and note how much it has grown, at the most. Says whether it was quick."""
         token, began, cpu, first = started
         last = self._probe.stop(token)
-        if (grown := last.rss - (first.rss if first else 0)) > _NOTABLE_GROWTH:
+        is_quick = last.cpu < cpu + QUICK and last.time < began + _QUICK_WITH_WAITS
+        if first is None:
+            grown = 0 if is_quick else last.rss
+        else:
+            grown = last.rss - first.rss
+            # One fault can bring a huge page, and a library's threads have faults of their own.
+            is_quick &= last.faults - first.faults <= _QUICK_FAULTS and grown < MIB
+        if grown > _NOTABLE_GROWTH:
             self._grown[key] = grown
         if len(self._streaks) > _MOST_STREAKS:
             self._streaks.clear()
-        # One fault can bring a huge page, and a library's threads have faults of their own.
-        is_light = not first or (last.faults - first.faults <= _QUICK_FAULTS and grown < MIB)
-        return is_light and last.cpu < cpu + QUICK and last.time < began + _QUICK_WITH_WAITS
+        return is_quick
 
     def _note_error(self, key: Key) -> None:
         name, message = internals.error_name(self._worker, key), ""

@@ -19,7 +19,6 @@ from dask_hpcmem.probe.leaks import Call, LeakFinder
 from dask_hpcmem.probe.lines import SPY_LAG, Corrections
 from dask_hpcmem.probe.messages import (
     NO_ITEM,
-    Activity,
     Edge,
     Enter,
     Message,
@@ -43,7 +42,7 @@ RESOLUTION_MIB = 0.25  # a smaller change is not written down
 _RESOLUTION_SECONDS = 0.01  # nor is more than one sample of a slope in this time
 _MOST_KINDS_OF_FAILURE = 100
 _NOTABLE_TRANSFER_MIB = 4
-_NOTABLE_ITEM_MIB = 1
+_NOTABLE_TASK_MIB = 1
 _NOTABLE_MOVE_MIB = 1 / 32
 _DOUBT_WORTH_MIB = 24
 _TASKS_AWAITING_RESULTS = 64
@@ -169,6 +168,7 @@ class FrameBuilder:
             faults = self._thread_faults.get(activity.thread, 0)
             edge = Edge(time, cpu, rss, rss, False, faults, self._edge_faults)
             self.start(Start(token, edge, activity))
+            self._spans[token].was_read = False
 
     def expect(self, messages: Iterable[Message]) -> None:
         """Learn of the ends among what is about to be noted."""
@@ -204,13 +204,16 @@ class FrameBuilder:
         if activity.slot is not None:
             self._end_item(span, edge.time, level)
             return
+        brief = not activity.late and edge.cpu - first.cpu < _TOO_LITTLE_CPU_FOR_A_SPIKE
         if activity.prefix in TRANSFERS:
             if span.growth < _NOTABLE_TRANSFER_MIB or (activity.minor and span.shared):
                 return
+        elif brief and not span.was_read:
+            self.leak_finder.repeat(activity.prefix)
         elif activity.ident or not span.mixed:
             self._count_call(span, edge.faults - first.faults, freed)
-        brief = not activity.late and edge.cpu - first.cpu < _TOO_LITTLE_CPU_FOR_A_SPIKE
-        measured = span.exact or span.looks > 0 or brief
+        has_estimate = span.shared and span.growth > _NOTABLE_TASK_MIB  # if only from its edges
+        measured = span.exact or span.looks > 0 or brief or has_estimate
         self.frame.tasks.append(span.ended(edge.time, level, measured=measured))
 
     def result(self, result: Result) -> None:
@@ -291,7 +294,7 @@ class FrameBuilder:
 
     def _end_item(self, span: Span, time: float, level: float) -> None:
         """A chunk of a million quick items must not give a row at every look."""
-        if span.item != NO_ITEM and (span.looks > 1 or span.growth > _NOTABLE_ITEM_MIB):
+        if span.item != NO_ITEM and (span.looks > 1 or span.growth > _NOTABLE_TASK_MIB):
             self.frame.tasks.append(span.ended(time, level, measured=True))
 
     def _advance(self, edge: Edge) -> float:

@@ -60,6 +60,7 @@ class Span(Account):
         self.level = self.peak = level  # of the whole process
         self.item = NO_ITEM
         self.looks = 0
+        self.was_read = True  # or else its level is from the looks around its start
         self.exact = False  # the kernel's mark gave its peak
         self.shared = False
         self.mixed = activity.late  # it overlapped with something of another prefix

@@ -62,6 +62,15 @@ def test_a_task_that_was_not_quick_after_all_starts_from_the_looks_around_it(
     assert [task.growth_mib for task in builder.take(1.3).tasks] == [growth]
 
 
+def test_a_task_among_others_that_no_look_saw_has_the_estimate_of_its_edges():
+    builder = FrameBuilder()
+    builder.start(Start(0, edge(1.0, 100), HEAVY))
+    builder.start(Start(1, edge(1.01, 100), QUICK))
+    builder.stop(Stop(1, edge(1.02, 100)))
+    builder.stop(Stop(0, edge(1.06, 180)))
+    assert [task.growth_mib for task in builder.take(1.1).tasks] == [None, 80]
+
+
 @pytest.fixture
 def child_of_a_large_process(request):
     """Its ``ru_maxrss`` is this process's, and so says nothing of its own mark."""

@@ -32,7 +32,7 @@ _STILL_RUNNING = frozenset(("executing", "long-running", "cancelled", "resumed")
 
 # Reading memory costs as much as a quick task. So once a streak of a prefix's calls have been quick
 # and taken next to nothing, only one in as many is read, until one is not.
-_STREAK = 16
+_STREAK = 32
 _QUICK_FAULTS = 4
 _QUICK_WITH_WAITS = 0.02  # seconds, as for the GIL
 _MOST_STREAKS = 1000

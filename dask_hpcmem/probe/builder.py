@@ -183,7 +183,7 @@ class FrameBuilder:
             self._leave(span, end.time)
         if entry := self._starts.pop(end.token, None):
             time, activity = entry.time, entry.activity
-            self.leak_finder.repeat(activity.prefix)
+            self.leak_finder.repeat(activity.key, activity.prefix)
             shared = bool(self._spans) and not all(s.activity.minor for s in self._spans.values())
             self.frame.tasks.append(passed(activity, time, end.time, self._level, shared))
 
@@ -209,7 +209,7 @@ class FrameBuilder:
             if span.growth < _NOTABLE_TRANSFER_MIB or (activity.minor and span.shared):
                 return
         elif brief and not span.was_read:
-            self.leak_finder.repeat(activity.prefix)
+            self.leak_finder.repeat(activity.key, activity.prefix)
         elif activity.ident or not span.mixed:
             self._count_call(span, edge.faults - first.faults, freed)
         has_estimate = span.shared and span.growth > _NOTABLE_TASK_MIB  # if only from its edges

@@ -143,16 +143,14 @@ class LeakFinder:
 
     def call(self, call: Call) -> None:
         """Count a call."""
-        history = self._prefixes.pop(call.prefix, None) or _Prefix()
-        self._prefixes[call.prefix] = self._awaited[call.key] = history
+        history = self._prefixes[call.prefix] = self._prefixes.pop(call.prefix, None) or _Prefix()
+        self._await_result(call.key, history)
         history.count(call, next(self._serials))
         self._changed.add(call.prefix)
         if len(self._prefixes) > _MOST_PREFIXES:
             del self._prefixes[next(iter(self._prefixes))]
-        if len(self._awaited) > _MOST_AWAITED_RESULTS:
-            self._awaited.popitem(last=False)
 
-    def repeat(self, prefix: str) -> None:
+    def repeat(self, key: str, prefix: str) -> None:
         """Count a quick call that was not measured, as keeping what the last that was touched.
 
         RSS moves in steps that are too coarse for such a sample.
@@ -160,6 +158,7 @@ class LeakFinder:
         if history := self._prefixes.get(prefix):
             history.calls += 1
             history.kept += min(history.last_touched, _LEAST_MIB_PER_CALL)
+            self._await_result(key, history)
 
     def result(self, key: str, size: float) -> None:
         """Allow for a call's result, which Dask holds."""
@@ -180,6 +179,11 @@ class LeakFinder:
             for prefix, (trend, history) in self._trends.items()
             if not (history.is_estimated and self._has_likelier_cause(trend, history))
         }
+
+    def _await_result(self, key: str, history: _Prefix) -> None:
+        self._awaited[key] = history
+        if len(self._awaited) > _MOST_AWAITED_RESULTS:
+            self._awaited.popitem(last=False)
 
     def _has_likelier_cause(self, trend: _Trend, suspect: _Prefix) -> bool:
         others = (each for each in self._prefixes.values() if each.suspicion > suspect.suspicion)

@@ -48,15 +48,16 @@ def test_caches_results_and_bookkeeping_are_not(changes, options):
     assert leaks(changes, **options) == {}
 
 
-def test_quick_calls_that_were_not_measured_keep_what_the_last_that_was_touched():
+@pytest.mark.parametrize(("result", "rates"), [(0, [0.01]), (0.01, [])])
+def test_quick_calls_that_were_not_measured_keep_what_the_last_touched(result, rates):
     finder = LeakFinder()
-    for call in range(1000):
-        finder.call(
-            Call(f"f-{call}", "f", 0.25 * (call % 25 == 0), 100 + 0.16 * call, touched=0.01)
-        )
-        for _ in range(15):
-            finder.repeat("f")
-    assert finder.leaks() == {"f": (pytest.approx(0.01, abs=0.001), 16_000)}
+    for call in range(16_000):
+        if call % 32:
+            finder.repeat(f"f-{call}", "f")
+        else:
+            finder.call(Call(f"f-{call}", "f", 0.0, 100 + 0.01 * call, touched=0.01))
+        finder.result(f"f-{call}", result)
+    assert [rate for rate, _ in finder.leaks().values()] == rates
 
 
 def test_the_temporaries_of_overlapping_calls_are_not():

@@ -47,6 +47,7 @@ _NOTABLE_MOVE_MIB = 1 / 32
 _DOUBT_WORTH_MIB = 24
 _TASKS_AWAITING_RESULTS = 64
 _TOO_LITTLE_CPU_FOR_A_SPIKE = 0.002  # seconds; the kernel hands out up to 10 MiB a millisecond
+_TOO_FEW_FAULTS_FOR_A_SPIKE = 128  # even a block of huge pages has more, at its two ends
 
 
 class FrameBuilder:
@@ -204,6 +205,7 @@ class FrameBuilder:
         if activity.slot is not None:
             self._end_item(span, edge.time, level)
             return
+        faults = edge.faults - first.faults
         brief = not activity.late and edge.cpu - first.cpu < _TOO_LITTLE_CPU_FOR_A_SPIKE
         if activity.prefix in TRANSFERS:
             if span.growth < _NOTABLE_TRANSFER_MIB or (activity.minor and span.shared):
@@ -211,9 +213,10 @@ class FrameBuilder:
         elif brief and not span.was_read:
             self.leak_finder.repeat(activity.key, activity.prefix)
         elif activity.ident or not span.mixed:
-            self._count_call(span, edge.faults - first.faults, freed)
+            self._count_call(span, faults, freed)
         has_estimate = span.shared and span.growth > _NOTABLE_TASK_MIB  # if only from its edges
-        measured = span.exact or span.looks > 0 or brief or has_estimate
+        is_light = brief or (not activity.late and faults < _TOO_FEW_FAULTS_FOR_A_SPIKE)
+        measured = span.exact or span.looks > 0 or is_light or has_estimate
         self.frame.tasks.append(span.ended(edge.time, level, measured=measured))
 
     def result(self, result: Result) -> None:

@@ -143,7 +143,8 @@ class LeakFinder:
 
     def call(self, call: Call) -> None:
         """Count a call."""
-        history = self._prefixes[call.prefix] = self._prefixes.pop(call.prefix, None) or _Prefix()
+        history = self._prefixes.pop(call.prefix, None) or _Prefix()
+        self._prefixes[call.prefix] = history
         self._await_result(call.key, history)
         history.count(call, next(self._serials))
         self._changed.add(call.prefix)

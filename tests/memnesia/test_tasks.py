@@ -154,20 +154,27 @@ def test_memory_is_seldom_read_for_tasks_that_have_proved_quick_but_always_in_a_
     client, mem
 ):
     readings = count_readings(client)
-    wait(client.map(noop, range(400), workers=[0], pure=False))
-    assert (before := readings()) < 400
+
+    def readings_for_30_calls():
+        before = readings()
+        wait(client.map(noop, range(30), workers=[0], pure=False))
+        return readings() - before
+
+    assert readings_for_30_calls() == 60
+    wait_until(lambda: readings_for_30_calls() < 15)  # a busy machine breaks some streaks
     with mem.profile():
-        wait(client.map(noop, range(100), workers=[0], pure=False))
-    assert readings() - before == 200
+        assert readings_for_30_calls() == 60
     tasks = mem.tasks()
-    assert tasks.key.nunique() == 500
     assert set(tasks.function) == {"noop"}
     assert tasks.growth_mib.max(skipna=False) < SHARP
 
 
 def test_a_heavy_call_after_many_quick_ones_has_its_figure_arguments_and_line(client, mem):
     def take(mib):
-        return mib and workloads.plateau(mib)
+        if mib:
+            kept = bytearray(b"x") * (mib << 20)
+            time.sleep(0.2)
+            del kept
 
     for round_ in range(3):  # at least two of the heavy calls begin with no reading
         wait(client.map(take, [0] * (40 + round_), workers=[0], pure=False))
@@ -175,7 +182,7 @@ def test_a_heavy_call_after_many_quick_ones_has_its_figure_arguments_and_line(cl
         wait(heavy)
         found = row(mem, heavy)
         assert (found.growth_mib, found.arguments) == (pytest.approx(150, abs=SHARP), "150")
-    assert mem.lines().source[0] == 'return b"x" * int(mib * 2**20)'
+    assert mem.lines().source[0] == 'kept = bytearray(b"x") * (mib << 20)'
 
 
 def test_a_quick_task_that_takes_nothing_has_a_whole_row(client, mem):

@@ -11,8 +11,8 @@ HEAVY = Activity("load-1", "load", "w-0", thread=1, ident=1, function="load")
 QUICK = Activity("pick-1", "pick", "w-0", thread=2, ident=2, function="pick")
 
 
-def edge(time, mib, peak=None):
-    return Edge(time, time, mib * MIB, (peak or mib) * MIB, peak is not None, 0, 0)
+def edge(time, mib, peak=None, faults=0):
+    return Edge(time, time, mib * MIB, (peak or mib) * MIB, peak is not None, faults, faults)
 
 
 def look(time, mib):
@@ -62,13 +62,14 @@ def test_a_task_that_was_not_quick_after_all_starts_from_the_looks_around_it(
     assert [task.growth_mib for task in builder.take(1.3).tasks] == [growth]
 
 
-def test_a_task_among_others_that_no_look_saw_has_the_estimate_of_its_edges():
+@pytest.mark.parametrize(("faults", "growth"), [(5000, None), (3, 0)])
+def test_a_task_that_no_look_saw_has_a_figure_only_if_its_edges_give_one(faults, growth):
     builder = FrameBuilder()
     builder.start(Start(0, edge(1.0, 100), HEAVY))
     builder.start(Start(1, edge(1.01, 100), QUICK))
-    builder.stop(Stop(1, edge(1.02, 100)))
-    builder.stop(Stop(0, edge(1.06, 180)))
-    assert [task.growth_mib for task in builder.take(1.1).tasks] == [None, 80]
+    builder.stop(Stop(1, edge(1.02, 100, faults=faults)))
+    builder.stop(Stop(0, edge(1.06, 180, faults=20_000)))
+    assert [task.growth_mib for task in builder.take(1.1).tasks] == [growth, 80]
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ _NOTABLE_MOVE_MIB = 1 / 32
 _DOUBT_WORTH_MIB = 24
 _TASKS_AWAITING_RESULTS = 64
 _TOO_LITTLE_CPU_FOR_A_SPIKE = 0.002  # seconds; the kernel hands out up to 10 MiB a millisecond
-_TOO_FEW_FAULTS_FOR_A_SPIKE = 128  # even a block of huge pages has more, at its two ends
+_FAULTS_OF_A_BLOCK = 128  # even one of huge pages has more, at its two ends
 
 
 class FrameBuilder:
@@ -215,7 +215,7 @@ class FrameBuilder:
         elif activity.ident or not span.mixed:
             self._count_call(span, faults, freed)
         has_estimate = span.shared and span.growth > _NOTABLE_TASK_MIB  # if only from its edges
-        is_light = brief or (not activity.late and faults < _TOO_FEW_FAULTS_FOR_A_SPIKE)
+        is_light = brief or (not activity.late and faults < _FAULTS_OF_A_BLOCK)
         measured = span.exact or span.looks > 0 or is_light or has_estimate
         self.frame.tasks.append(span.ended(edge.time, level, measured=measured))
 

@@ -152,7 +152,7 @@ class LeakFinder:
             del self._prefixes[next(iter(self._prefixes))]
 
     def repeat(self, key: str, prefix: str) -> None:
-        """Count a quick call that was not measured, as keeping what the last that was touched.
+        """Count a quick call that was not measured. It keeps what the last measured one touched.
 
         RSS moves in steps that are too coarse for such a sample.
         """
